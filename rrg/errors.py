@@ -1,0 +1,15 @@
+"""The one exception for a user's mistake, and the one logger for notices."""
+
+import logging
+
+log = logging.getLogger("rrg")
+
+
+class UserError(Exception):
+    """Bad input. The message is one line that names the cause and, where there is one, the remedy."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's exception, cut to what fits in a one-line message."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:200] if lines else type(error).__name__

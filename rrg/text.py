@@ -1,0 +1,103 @@
+"""Report text to tokens and ids, and back to something a person reads."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+END = 0  # starts, ends and pads a sequence
+UNKNOWN = "<unk>"
+
+_LIST_NUMBER = re.compile(r"(?:^ *|(?<=[.:]) +|\n *)\d{1,2}[.)]\s+(?=\S)")
+_ABBREVIATION = re.compile(r"\b(dr|vs|approx|e\.g|i\.e|a\.m|p\.m)\.")
+_TOKEN = re.compile(r"_{2,}|[^\W_]+(?:(?:[-/']|(?<=\d)[.:](?=\d))[^\W_]+)*%?|[.,;?!<>]")
+_DEIDENTIFIED = re.compile(r"xxxx|__")
+_UPPER_CASE = re.compile(r"\b(?:pa|ap|ct|mri|svc|ivc|picc|cabg|copd|chf|ng|et|ij|aicd|icd|[ctl]\d{1,2}|s1)\b")
+_PRIOR = re.compile(
+    r"\b(?:prior|previous(?:ly)?|compar(?:ed|ison)|unchanged|stable|interval|again|since|persist\w*|remains?"
+    r"|improv\w+|worsen\w*|resolved|redemonstrat\w+|new|no (?:\w+ )?change)\b",
+    re.IGNORECASE,
+)
+
+
+def tokenize(text: str, cleaning: str = "clinical") -> list[str]:
+    """Split a report by one of the cleanings `clinical`, `r2gen-iu` and `r2gen-mimic`."""
+    return _clinical(text) if cleaning == "clinical" else _r2gen(text, mimic=cleaning == "r2gen-mimic")
+
+
+def _clinical(text: str) -> list[str]:
+    """Lower-case words, commas and full stops. Measurements (4.5 cm), levels (T11) and s/p stay whole."""
+    text = _ABBREVIATION.sub(lambda match: match[1].replace(".", ""), text.lower())
+    tokens: list[str] = []
+    for token in [*_TOKEN.findall(_LIST_NUMBER.sub(" . ", text)), "."]:
+        if token not in ".,;?!":
+            tokens.append("___" if token.startswith("_") else token)
+        elif tokens and tokens[-1] != ".":
+            if tokens[-1] == ",":
+                tokens.pop()
+            tokens.append("," if token in ",;" else ".")
+    return tokens
+
+
+def _r2gen(text: str, mimic: bool) -> list[str]:
+    """The field's cleaning, faults included (4.5 becomes 45), because published scores depend on them."""
+    passes = [("\n", " ")] + [("__", "_")] * 7 + [("  ", " ")] * 6 if mimic else []
+    passes += [("..", ".")] * (8 if mimic else 3) + [("1. ", "")]
+    passes += [(f". {digit}. ", ". ") for digit in "2345"] + [(f" {digit}. ", ". ") for digit in "2345"]
+    for old, new in passes:
+        text = text.replace(old, new)
+    deleted = str.maketrans("", "", "\"/\\'.,?;*!%^&_+():<=>@[]{}")
+    return [word for piece in text.strip().lower().split(". ") for word in [*piece.translate(deleted).split(), "."]]
+
+
+def sentences(tokens: Sequence[str]) -> list[tuple[str, ...]]:
+    """The sentences of a report without their full stops, an unfinished last one included."""
+    found: list[list[str]] = [[]]
+    for token in tokens:
+        if token == ".":
+            found.append([])
+        else:
+            found[-1].append(token)
+    return [tuple(words) for words in found if words]
+
+
+def readable(tokens: Sequence[str]) -> str:
+    """Tokens as prose: capitals, and no space before punctuation."""
+    text = re.sub(r" ([.,])(?= |$)", r"\1", " ".join(tokens))
+    text = _UPPER_CASE.sub(lambda match: match[0].upper(), text)
+    return re.sub(r"(?:^|(?<=\. ))\w", lambda match: match[0].upper(), text)
+
+
+def mentions_prior_study(text: str) -> bool:
+    return _PRIOR.search(text) is not None
+
+
+class Vocabulary:
+    """Tokens numbered from 1 in code-point order, as in R2Gen. Id 0 is END."""
+
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self.tokens = list(tokens)
+        self._ids = {token: index for index, token in enumerate(self.tokens, start=1)}
+
+    @classmethod
+    def build(cls, reports: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
+        counts = Counter(token for report in reports for token in report)
+        return cls(sorted({token for token, count in counts.items() if count >= min_count} | {UNKNOWN}))
+
+    def __len__(self) -> int:
+        return len(self.tokens) + 1
+
+    def encode(self, tokens: Sequence[str], max_length: int) -> list[int]:
+        """Ids and END, cut so that with the start token they fit `max_length`. A cut report has no END."""
+        return [*(self._ids.get(token, self._ids[UNKNOWN]) for token in tokens), END][: max_length - 1]
+
+    def decode(self, ids: Iterable[int]) -> list[str]:
+        tokens = []
+        for index in ids:
+            if index == END:
+                break
+            tokens.append(self.tokens[index - 1])
+        return tokens
+
+    def placeholders(self) -> list[int]:
+        """The ids that mean nothing to a reader: <unk> and de-identification marks."""
+        return [index for token, index in self._ids.items() if token == UNKNOWN or _DEIDENTIFIED.search(token)]
