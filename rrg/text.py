@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 END = 0  # starts, ends and pads a sequence
 UNKNOWN = "<unk>"
 
-_LIST_NUMBER = re.compile(r"(?:^ *|(?<=[.:]) +|\n *)\d{1,2}[.)]\s+(?=\S)")
+_LIST_NUMBER = re.compile(r"(?:^ *|(?<=\.) +|(?<=:) +(?=1\D)|\n *)\d{1,2}[.)]\s+(?=\S)")
+_BARE_DECIMAL = re.compile(r"(?<![^\s(])\.(?=\d)")
 _ABBREVIATION = re.compile(r"\b(dr|vs|approx|e\.g|i\.e|a\.m|p\.m)\.")
 _TOKEN = re.compile(r"_{2,}|[^\W_]+(?:(?:[-/']|(?<=\d)[.:](?=\d))[^\W_]+)*%?|[.,;?!<>]")
 _DEIDENTIFIED = re.compile(r"xxxx|__")
@@ -27,6 +28,7 @@ def tokenize(text: str, cleaning: str = "clinical") -> list[str]:
 def _clinical(text: str) -> list[str]:
     """Lower-case words, commas and full stops. Measurements (4.5 cm), levels (T11) and s/p stay whole."""
     text = _ABBREVIATION.sub(lambda match: match[1].replace(".", ""), text.lower())
+    text = _BARE_DECIMAL.sub("0.", text)
     tokens: list[str] = []
     for token in [*_TOKEN.findall(_LIST_NUMBER.sub(" . ", text)), "."]:
         if token not in ".,;?!":

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rrg.text import END, UNKNOWN, Vocabulary, mentions_prior_study, readable, sentences, tokenize
+
+PIECES = ["No", "effusion", "T11", "4.5", "cm", "1.", "2)", "s/p", "___", "Dr.", "é", *" \n.,;:?/-%<'()"]
+reports = st.lists(st.sampled_from(PIECES) | st.just(" "), max_size=30).map("".join) | st.text(max_size=60)
+
+
+@pytest.mark.parametrize(
+    ("cleaning", "text", "expected"),
+    [
+        ("r2gen-iu", "Aorta is tortuous. Bones intact.", "aorta is tortuous . bones intact ."),
+        ("r2gen-iu", "1. Low volumes. 2. No edema. 3. Old XXXX.", "low volumes . no edema . old xxxx ."),
+        ("r2gen-iu", "A 2.3 cm mass, left-sided; PA/lateral (3).", "a 23 cm mass left-sided palateral 3 ."),
+        ("r2gen-iu", "Fracture of L1. Heart normal.", "fracture of lheart normal ."),
+        ("r2gen-iu", "No mass.\nNo fluid... It's >20%.", "no mass no fluid . its 20 ."),
+        ("r2gen-iu", "5. Edema. 6. Mass.", "5 . edema . 6 . mass ."),
+        ("r2gen-iu", "", "."),
+        ("r2gen-mimic", "Heart is normal.  No\n focal opacity.", "heart is normal . no focal opacity ."),
+        ("r2gen-mimic", "Since ___, the tip is 3.2 cm lower.", "since the tip is 32 cm lower ."),
+        ("r2gen-mimic", "FINDINGS:\n 1.  Small effusion.\n 2.  No mass.", "findings small effusion . no mass ."),
+        (
+            "r2gen-mimic",
+            "Drains total 3. Told Dr. ___ at 9:15 p.m. sharp",
+            "drains total . told dr . at 915 pm . sharp .",
+        ),
+        ("r2gen-mimic", "Stable. ___. Clear.", "stable . . clear ."),
+        ("r2gen-mimic", "S/p MVR & CABG; edema?  See #4.Clear", "sp mvr cabg edema see #4clear ."),
+    ],
+)
+def test_r2gen_cleaning_keeps_the_fields_faults(cleaning, text, expected):
+    assert tokenize(text, cleaning) == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The tube is 4.5 cm above the carina.", "the tube is 4.5 cm above the carina ."),
+        ("Wedging of T11. No pneumothorax.", "wedging of t11 . no pneumothorax ."),
+        ("Fractures of ribs 4 and 5. No effusion.", "fractures of ribs 4 and 5 . no effusion ."),
+        ("S/p CABG; left-sided loss of <50%", "s/p cabg , left-sided loss of < 50% ."),
+        ("1. Edema.\n2) No mass...", "edema . no mass ."),
+        ("1.5 cm nodule at L1-L2.", "1.5 cm nodule at l1-l2 ."),
+        ("Told Dr. _____ at 10:30 a.m. today", "told dr ___ at 10:30 am today ."),
+        ("Nodule of 1.2 x .8 cm.", "nodule of 1.2 x 0.8 cm ."),
+        ("Number of drains: 2. No effusion.", "number of drains 2 . no effusion ."),
+        ("IMPRESSION: 1. Edema. 2. No mass.", "impression . edema . no mass ."),
+        (" ... ", ""),
+    ],
+)
+def test_clinical_cleaning_keeps_measurements_and_levels(text, expected):
+    assert tokenize(text) == expected.split()
+
+
+@given(reports, st.sampled_from(["clinical", "r2gen-iu", "r2gen-mimic"]))
+def test_tokens_survive_being_joined_and_end_in_a_full_stop(text, cleaning):
+    tokens = tokenize(text, cleaning)
+    assert " ".join(tokens).split() == tokens
+    assert tokens[-1:] in (["."], [])
+
+
+@given(reports)
+def test_clinical_cleaning_is_idempotent(text):
+    tokens = tokenize(text)
+    assert tokenize(" ".join(tokens)) == tokens
+
+
+@given(st.lists(st.sampled_from(["no", "edema", "rare", "."]), max_size=12), st.integers(2, 12))
+def test_encoding_cuts_and_maps_unknown_words(tokens, max_length):
+    vocabulary = Vocabulary.build([["no", "edema", "."]] * 2 + [["rare"]], min_count=2)
+    ids = vocabulary.encode(tokens, max_length)
+    assert vocabulary.decode(ids) == [UNKNOWN if token == "rare" else token for token in tokens][: max_length - 1]
+    assert (ids[-1] == END) == (len(tokens) < max_length - 1)
+
+
+def test_placeholders_are_unknown_and_deidentified_words():
+    vocabulary = Vocabulary.build([["xxxx", "___", "x-xxxx", "lung"]], min_count=1)
+    assert set(vocabulary.decode(vocabulary.placeholders())) == {UNKNOWN, "xxxx", "___", "x-xxxx"}
+
+
+def test_sentences_include_an_unfinished_one():
+    assert sentences(["no", "edema", ".", ".", "heart", "is"]) == [("no", "edema"), ("heart", "is")]
+
+
+def test_readable_restores_capitals_and_punctuation():
+    text = "PICC ends 4.5 cm from the SVC, at T4. No edema."
+    assert readable(tokenize(text)) == text
+
+
+def test_references_to_a_prior_study_are_noticed():
+    assert mentions_prior_study("No significant change in the effusion.")
+    assert not mentions_prior_study("Degenerative change of the spine.")
+
+
+def test_the_iu_vocabulary_and_published_references_are_rebuilt(shared_data):
+    splits = json.loads((shared_data / "iu" / "annotation.json").read_text())
+    train, test = ([tokenize(study["report"], "r2gen-iu") for study in splits[name]] for name in ("train", "test"))
+    vocabulary = Vocabulary.build(train, min_count=3)
+    assert len(vocabulary.tokens) == 760
+    assert vocabulary.encode([".", UNKNOWN], 60) == [1, 18, END]
+
+    published = (shared_data / "scores" / "hi_ia_references.csv").read_text().splitlines()
+    assert len(published) == 590
+    assert [" ".join(vocabulary.decode(vocabulary.encode(tokens, 60))) for tokens in test] == published
