@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +19,8 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "development"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_FRONTAL = re.compile(r"\b(?:pa|ap|frontal|postero\W?anterior|antero\W?posterior)\b", re.IGNORECASE)
+_LATERAL = re.compile(r"\b(?:ll|rl|lat|lateral)\b", re.IGNORECASE)
 _MISSING = "image file missing"
 
 
@@ -54,17 +57,34 @@ def split_name(text: str, where: str) -> str:
     raise UserError(f"{where}: the split is {text[:40]!r}; write train, val or test")
 
 
-def seeded_split(studies: Sequence[Study], group: Callable[[Study], str]) -> dict[str, list[Study]]:
-    """Split the groups 7:1:2. Ranking them by a hash makes that independent of row order and Python version."""
-    ranked = sorted({group(study) for study in studies}, key=_rank)
+def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
+    if len(images) < 2:
+        return tuple(path for path, _ in images)
+    frontal = [path for path, view in images if _FRONTAL.search(view)]
+    lateral = [path for path, view in images if _LATERAL.search(view) and path not in frontal]
+    unknown = [path for path, _ in images if path not in frontal and path not in lateral]
+    likely_frontal = frontal + unknown
+    return (*likely_frontal[:1], *lateral[:1], *likely_frontal[1:], *lateral[1:])
+
+
+def seeded_split(studies: Sequence[Study]) -> dict[str, list[Study]]:
+    """Split the patients 7:1:2. Ranking them by a hash makes that independent of row order and Python version."""
+    ranked = sorted({_person(study) for study in studies}, key=_rank)
     val = max(1, round(0.1 * len(ranked))) if len(ranked) > 1 else 0
     test = round(0.2 * len(ranked))
     names = ["train"] * (len(ranked) - val - test) + ["val"] * val + ["test"] * test
     split_of = dict(zip(ranked, names, strict=True))
     splits = empty_splits()
     for study in studies:
-        splits[split_of[group(study)]].append(study)
+        splits[split_of[_person(study)]].append(study)
     return splits
+
+
+def _person(study: Study) -> str:
+    """A study with no patient stands alone. Case and leading zeros do not count, as spreadsheets lose them."""
+    kind, name = ("patient", study.patient) if study.patient else ("study", study.id)
+    return f"{kind} {name.lstrip('0').lower()}"
 
 
 def _rank(group: str) -> bytes:
@@ -73,6 +93,7 @@ def _rank(group: str) -> bytes:
 
 def usable(index: Dataset, views: int) -> Dataset:
     """Keep the studies that have a report and their first `views` image files, and say what was dropped."""
+    _refuse_repeated_ids(index)
     kept = empty_splits()
     dropped: dict[str, list[str]] = defaultdict(list)
     for split, studies in index.splits.items():
@@ -89,7 +110,7 @@ def usable(index: Dataset, views: int) -> Dataset:
     if len(missing) > len(dataset):
         raise UserError(
             f"{len(missing):,} of {len(missing) + len(dataset):,} studies in {index.source} lack their image files, "
-            f"such as {missing[0]}; put the images there, or point --data at the complete set"
+            f"such as {first_few(missing[:1])}; put the images there, or point --data at the complete set"
         )
     sizes = ", ".join(f"{len(kept[split]):,} {split}" for split in SPLITS)
     log.info(
@@ -120,6 +141,12 @@ def _fault(study: Study) -> tuple[str, str] | None:
     return None
 
 
+def _refuse_repeated_ids(index: Dataset) -> None:
+    counts = Counter(study.id for studies in index.splits.values() for study in studies)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UserError(f"{index.source} lists an id more than once ({first_few(repeated)}); give each study its own")
+
+
 def _warn_of_shared_patients(dataset: Dataset) -> None:
     train, val, test = ({study.patient for study in dataset.splits[split]} - {""} for split in SPLITS)
     if shared := sorted(train & val | train & test | val & test):
@@ -127,4 +154,5 @@ def _warn_of_shared_patients(dataset: Dataset) -> None:
 
 
 def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+    shown = [name if name.isprintable() and name else repr(name) for name in names[:3]]
+    return ", ".join(shown) + (", ..." if len(names) > 3 else "")

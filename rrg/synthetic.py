@@ -5,15 +5,14 @@ nearly always the same, while a finding has many wordings and, when faint, is no
 faint finding is therefore the better bet for F1, and the normal sentence the better bet for BLEU.
 """
 
-import os
 import random
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from rrg.download import atomic_folder
 from rrg.errors import UserError
 from rrg.files import write_json
 from rrg.studies import SPLITS
@@ -66,7 +65,7 @@ FINDINGS = {
     ),
     "pacemaker": (
         "device",
-        ["Pacemaker in place.", "A {} pacemaker is present.", "Implanted {} pacemaker.", "Pacemaker with one lead."],
+        ["Pacemaker in place.", "A {} pacemaker.", "Implanted {} pacemaker.", "Pacemaker with one lead."],
     ),
 }
 
@@ -82,15 +81,8 @@ def generate(folder: Path, studies: int = 800, size: int = 96, seed: int = 0) ->
     """Write annotation.json and images/, split 7:1:2. The folder appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not empty; remove it or choose another folder")
-    folder = folder.resolve()
-    scratch = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
-    try:
+    with atomic_folder(folder) as scratch:
         _write_set(scratch, studies, size, seed)
-        scratch.replace(folder)
-    except OSError as error:
-        raise UserError(f"cannot write {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _write_set(folder: Path, studies: int, size: int, seed: int) -> None:
@@ -159,7 +151,7 @@ def draw(findings: list[Finding], size: int, rng: random.Random, lateral: bool =
 
     growth = next((0.16 + 0.14 * finding.strength for finding in findings if finding.name == "cardiomegaly"), 0)
     canvas.paint(canvas.oval(-0.22 if lateral else 0.08, 0.32, 0.22 + growth, 0.24 + growth / 2), 0.7)
-    for finding in findings:
+    for finding in sorted(findings, key=lambda finding: finding.name in ("nodule", "pacemaker")):  # small ones on top
         _draw_finding(canvas, finding, centres[finding.side], lungs[finding.side], rng)
 
     noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 0.012, canvas.pixels.shape)

@@ -54,20 +54,23 @@ def read_json(path: Path) -> Any:
     return _parse_json(read_text(path), str(path))
 
 
-def read_rows(path: Path, columns: Columns, required: Sequence[str] = ()) -> Iterator[Row]:
-    """Stream the non-empty rows of a CSV, TSV, JSON Lines or JSON array file, told apart by content.
+def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_empty: bool = False) -> Iterator[Row]:
+    """Stream the rows of a CSV, TSV, JSON Lines or JSON array file, told apart by content.
 
     Headers match whatever their case, spacing and punctuation. A JSON list or object comes back as JSON text.
+    An empty CSV row is skipped, or with `keep_empty` comes back with no cells.
     """
     with _open_text(path) as file:
         head = list(islice(file, HEADER_SEARCH_LINES))
         start = "".join(head).lstrip()
         if not start:
             raise UserError(f"{path} is empty")
+        if re.match(r"\{ *\n", start):
+            raise UserError(f"{path} is one JSON object; give a list of objects, or one object a line")
         if start.startswith("{") or re.match(r"\[\s*[{\]]", start):
             yield from _json_rows(path, chain(head, file), start.startswith("["), columns, required)
         else:
-            yield from _csv_rows(path, head, file, columns, required)
+            yield from (row for row in _csv_rows(path, head, file, columns, required) if row or keep_empty)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -201,11 +204,12 @@ def _csv_rows(path: Path, head: list[str], rest: TextIO, columns: Columns, requi
             raise UserError(f'{where}: unbalanced quotation marks; write one inside a quoted cell as ""') from error
         if cells is None:
             return
-        if cells == header or not any(map(str.strip, cells)):  # joined files repeat their header
+        if cells == header:  # joined files repeat their header
             continue
         if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{where} has more cells than the header; put text that holds {delimiter!r} in quotes")
-        row = Row({name: _cell(cells[position]) if position < len(cells) else "" for name, position in positions})
+        cells += [""] * (len(header) - len(cells))
+        row = Row({name: _cell(cells[position]) for name, position in positions} if any(map(str.strip, cells)) else {})
         row.where = where
         yield row
 
