@@ -25,7 +25,9 @@ def _any_of(patterns: dict[str, str]) -> re.Pattern[str]:
 
 
 _SENTENCE = re.compile(r"(?:[^.?!]+|(?<=\d)\.(?=\d)|(?<=\b(?:vs|dr))\.)+", re.IGNORECASE)
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(  # a slash is a word, and so is the empty place where one was deleted
+    rf"(?:{phrases.SLASHED})(?={phrases.SLASHED})|(?<=[a-z])(?={phrases.SLASHED})|[^\W_]+|/", re.IGNORECASE
+)
 _TERM = _any_of(
     phrases.CUES
     | {f"finding_{OBSERVATIONS.index(name)}": pattern for name, pattern in phrases.FINDINGS.items()}
@@ -121,7 +123,7 @@ def _claims(text: str) -> Iterator[_Claim]:
 
 
 def _normalise(sentence: str) -> str:
-    return " ".join(_WORD.findall(sentence)).lower()
+    return " ".join("or" if word in ("/", "") else word for word in _WORD.findall(sentence)).lower()
 
 
 @lru_cache(maxsize=2**15)
@@ -144,7 +146,7 @@ def _read(sentence: str) -> tuple[_Claim, ...]:
                     if kind == "congestion":
                         _hedge([claim])
                     if either:
-                        _hedge([other for other in (clause[-1], claim) if other.observation != OPACITY])
+                        _hedge_alternatives([clause[-1], claim])
                     clause.append(claim)
                 claims.append(claim)
                 either = False
@@ -155,14 +157,16 @@ def _read(sentence: str) -> tuple[_Claim, ...]:
                 if sized := _size(words, term, int(number), scope, taken):
                     claims.append(sized)
             case "either", _:
-                either = bool(clause) and words.count(" ", clause[-1].end, term.start()) <= 2
+                either |= bool(clause) and words.count(" ", clause[-1].end, term.start()) <= 2
+                if either and term[0] in ("versus", "vs"):  # the alternative need not be a finding
+                    _hedge_alternatives(clause[-1:])
             case "denies", "previous":
                 for claim in _last_list(words, clause):
                     claim.status = NEGATIVE
                 scope, clause, either = POSITIVE, [], False
             case "hedges", "previous":
                 _hedge(_last_list(words, clause))
-            case "suggests", _:
+            case "suspects", _:
                 scope = NEGATIVE if scope == NEGATIVE else UNCERTAIN
             case _:
                 scope, clause, either = {"stop": POSITIVE, "denies": NEGATIVE, "hedges": UNCERTAIN}[kind], [], False
@@ -203,11 +207,16 @@ def _last_list(words: str, clause: list[_Claim]) -> list[_Claim]:
     listed = clause[-1:]
     for claim in reversed(clause[:-1]):
         between = words[claim.end : listed[-1].start].split()
-        joined = len(listed) > 1 or not {"and", "or", "andor"}.isdisjoint(between)
+        joined = len(listed) > 1 or {"and", "or"} & {*between, *words[listed[-1].end :].split()[:1]}
         if not joined or len(between) > 3:
             break
         listed.append(claim)
     return listed
+
+
+def _hedge_alternatives(claims: list[_Claim]) -> None:
+    """In "atelectasis or scarring" the cause is in doubt, but there is an opacity either way."""
+    _hedge([claim for claim in claims if claim.observation != OPACITY])
 
 
 def _hedge(claims: list[_Claim]) -> None:
