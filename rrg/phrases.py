@@ -14,7 +14,7 @@ FINDINGS = {
         r"opaci\w+|infiltrat\w+|scar(?:s|ring)?|air ?space (?:disease|process)|ground ?glass"
         r"|interstitial (?:markings?|pattern|abnormalit\w+|changes?|lung (?:disease|markings))"
         r"|(?:increased?|prominent|coarse\w*)(?: in)?(?: \w+)? (?:lung|bronchovascular|reticular) markings"
-        r"|reticular (?:markings|pattern)|reticulation"
+        r"|reticular (?:markings|pattern)|reticulation|increased density"
     ),
     "Lung Lesion": (
         r"nodul(?:es?|arity)|nodular(?: \w+){0,3}? (?:densit|opaci)\w+|mass(?:es|like)?|tumou?rs?|neoplasms?"
@@ -71,7 +71,7 @@ SIZE_AFTER = (
 
 CLEAR_LUNGS = (
     r"(?:lungs?|lung fields)(?: (?:are|is|appears?|remains?|well|normally|grossly|both|and|\w*expanded|\w*inflated"
-    r"|aerated))* clear(?! (?:of|except|aside|apart|other|with|but))|clear lungs?"
+    r"|aerated))* clear(?! (?:of|except|aside|apart|other|with|but|air ?space)\b)|clear lungs?"
 )
 
 _SEEN = r"(?:seen|identified|present|visuali[sz]ed|visible|evident|appreciated|apparent|noted|demonstrated|detected)"
@@ -119,7 +119,7 @@ CUES = {
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
         r"no|without|nor|neither|negative for|(?:free|clear|absence|resolution|removal|clearing) of|resolved"
-        r"|rather than"
+        r"|rather than|clear(?= (?:focal )?air ?space)"
         r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|suggest\w*|represent|have|due to|consistent with)"
     ),
     "either": r"or|andor|versus|vs",

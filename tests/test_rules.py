@@ -147,6 +147,7 @@ def test_mentions_point_into_the_text():
         ("the lungs are clear . right basilar opacity .", 1),
         ("the lungs are clear . there is atelectasis .", 1),
         ("no focal consolidation . left lower lobe consolidation .", 1),
+        ("the lungs are clear without effusion . basilar opacity .", 1),
         ("no large effusion . large effusion .", 1),
         ("bilateral effusions . no right effusion .", 1),
         ("no edema or pneumothorax . edema . edema . pneumothorax .", 2),
