@@ -1,68 +1,240 @@
 """From a file, bytes, an array or a DICOM data set to the pixels that the model sees, in training and inference alike.
 
-Messages name no file and quote no parser, because either may identify a patient. Callers add the name if they may.
+Messages name no file and quote no parser, because either may identify a patient. Callers add the name where they may.
 """
 
 from __future__ import annotations
 
 import io
+import math
 import os
+import stat
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
+from rrg import dicom
 from rrg.errors import UserError
+from rrg.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 if TYPE_CHECKING:
     import pydicom
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | np.ndarray | pydicom.Dataset"
+Source: TypeAlias = Union[str, os.PathLike[str], bytes, np.ndarray, "pydicom.Dataset"]
+Box: TypeAlias = tuple[float, float, float, float]
+
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+SIGNATURES = {"PNG": (b"\x89PNG",), "JPEG": (b"\xff\xd8\xff",), "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")}
+SIGNATURE_BYTES = 132
+MIN_SIDE = 8
+MAX_ASPECT = 10
+TOO_MANY_PIXELS = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+SEVERAL_FRAMES = "the file holds several frames; save the radiograph as a single image"
 
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """How a model's pixels are made. It is stored with the model."""
+
     size: int = 224
-    resize: int | None = None
+    resize: int | None = None  # None squashes the whole image; else the short side before a centre crop
     resample: str = "bilinear"
-    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # mean and std are only recorded: the model applies them
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    equalize: bool = False
+    equalize: bool = False  # trained on images equalised like MIMIC's JPGs, so DICOM gets MIMIC's conversion
+
+    def __post_init__(self) -> None:
+        if self.resample not in FILTERS:
+            raise UserError(f"unknown resampling filter {self.resample!r}; use {' or '.join(FILTERS)}")
+        if not 0 < self.size <= self.short_side <= math.isqrt(MAX_PIXELS):
+            raise UserError(f"the image size must be 1 to {math.isqrt(MAX_PIXELS)}, and no larger than `resize`")
+        object.__setattr__(self, "mean", tuple(self.mean))  # JSON gives lists
+        object.__setattr__(self, "std", tuple(self.std))
+
+    @property
+    def short_side(self) -> int:
+        return self.size if self.resize is None else self.resize
 
 
 @dataclass(frozen=True)
 class Radiograph:
-    pixels: np.ndarray
+    pixels: np.ndarray  # uint8 [size, size], bones white
     warnings: tuple[str, ...] = ()
-    header: pydicom.Dataset | None = None
+    header: pydicom.Dataset | None = None  # without the pixel data
 
 
 def read_image(source: Source, preprocessing: Preprocessing) -> Radiograph:
-    box = None
+    dicom.silence_parsers()
+    if isinstance(source, np.ndarray):
+        return finish(from_array(source), preprocessing)
+    if dicom.is_dataset(source):
+        return from_dicom(source, preprocessing)
+    data = read_bytes(source)
+    kind = image_format(data)
+    if kind is None:
+        raise UserError("not a PNG, JPEG, TIFF or DICOM image" if data else "the file is empty")
     try:
-        if isinstance(source, np.ndarray):
-            image = Image.fromarray(source)
+        if kind == "DICOM":
+            return from_dicom(dicom.read_dataset(io.BytesIO(data)), preprocessing)
+        if kind == "JPEG":
+            return from_jpeg(data, preprocessing)
+        return finish(open_png(data) if kind == "PNG" else open_tiff(data), preprocessing)
+    except UserError:
+        raise
+    except Image.DecompressionBombError:
+        raise UserError(TOO_MANY_PIXELS) from None
+    except Exception:  # decoders raise nearly every type, with text that may quote the file
+        raise UserError(f"the {kind} file is truncated or corrupt; copy or export it again") from None
+
+
+def image_format(data: bytes) -> str | None:
+    """The format that a file's first SIGNATURE_BYTES bytes show."""
+    if dicom.is_dicom(data):  # first, as a DICOM's preamble may be a TIFF header
+        return "DICOM"
+    return next((kind for kind, signatures in SIGNATURES.items() if data.startswith(signatures)), None)
+
+
+def read_bytes(source: object) -> bytes:
+    if isinstance(source, bytes | bytearray | memoryview):
+        check_bytes(len(source))
+        return bytes(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"an image is a path, bytes, a NumPy array or a pydicom data set, not {type(source).__name__}")
+    try:
+        status = Path(source).stat()
+        if not stat.S_ISREG(status.st_mode):  # a pipe would block for ever
+            raise UserError("the image is not a regular file")
+        check_bytes(status.st_size)
+        return Path(source).read_bytes()
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read the image: {getattr(error, 'strerror', None) or 'invalid path'}") from None
+
+
+def check_bytes(count: int) -> None:
+    if count > MAX_IMAGE_BYTES:
+        raise UserError(f"the image is over the limit of {MAX_IMAGE_BYTES // 2**20} MiB; scale it down")
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UserError(TOO_MANY_PIXELS)
+    if min(width, height) < max(MIN_SIDE, max(width, height) / MAX_ASPECT):
+        raise UserError(f"an image of {width} x {height} pixels is too small or too narrow to be a radiograph")
+
+
+def from_dicom(dataset: pydicom.Dataset, preprocessing: Preprocessing) -> Radiograph:
+    warnings = dicom.check_header(dataset)
+    check_size(int(dicom.number(dataset, "Columns")), int(dicom.number(dataset, "Rows")))
+    pixels, notes = dicom.display(dataset, preprocessing.equalize)
+    image = finish(from_array(pixels), preprocessing)
+    return Radiograph(image.pixels, (*warnings, *notes, *image.warnings), dicom.without_pixels(dataset))
+
+
+def from_jpeg(data: bytes, preprocessing: Preprocessing) -> Radiograph:
+    image = Image.open(io.BytesIO(data), formats=["JPEG"])
+    check_size(*image.size)
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        return finish(ImageOps.exif_transpose(image), preprocessing)
+    # libjpeg decodes at 1/2, 1/4 or 1/8 for less work. Twice the wanted side keeps the result that of a full decode.
+    reduced = image.draft(None, (2 * preprocessing.short_side,) * 2)
+    return finish(image, preprocessing, reduced[1] if reduced else None)
+
+
+def open_png(data: bytes) -> Image.Image:
+    image: Image.Image = Image.open(io.BytesIO(data), formats=["PNG"])
+    check_size(*image.size)
+    if getattr(image, "is_animated", False):
+        raise UserError(SEVERAL_FRAMES)
+    image.verify()  # decoding alone skips the checksums
+    image = Image.open(io.BytesIO(data), formats=["PNG"])
+    orientation, depth = image.getexif().get(ExifTags.Base.Orientation, 1), data[24]
+    if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes
+        from imagecodecs import png_decode
+
+        image = from_array(png_decode(data))
+    elif depth == 16:
+        image = from_array(np.asarray(image))
+    return upright(image, orientation)
+
+
+def open_tiff(data: bytes) -> Image.Image:
+    """Through tifffile: Pillow lacks 64-bit floats and 16-bit colour, and its libtiff prints to stderr."""
+    from tifffile import PHOTOMETRIC, TiffFile
+
+    with TiffFile(io.BytesIO(data)) as tiff:
+        page = tiff.pages.first
+        check_size(page.imagewidth, page.imagelength)
+        check_bytes(max(page.size, math.prod(page.chunks)) * page.bitspersample // 8)
+        if page.imagedepth > 1 or any(not other.keyframe.is_reduced for other in tiff.pages[1:]):
+            raise UserError(SEVERAL_FRAMES)
+        extents = list(zip(page.dataoffsets, page.databytecounts, strict=True))
+        if len(extents) < math.prod(page.chunked) or not all(0 < count <= len(data) - at for at, count in extents):
+            raise ValueError("strips are missing")  # tifffile would fill them with black
+        values = page.asarray(maxworkers=1)
+        orientation = int(page.tags.valueof("Orientation", 1))
+        if page.axes == "SYX":
+            values = np.moveaxis(values, 0, -1)
+        if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+            values = (page.colormap.T >> 8).astype(np.uint8)[values]
+        elif page.photometric == PHOTOMETRIC.MINISWHITE:
+            values = -values if values.dtype.kind == "f" else ~values
+        elif page.photometric > PHOTOMETRIC.RGB and page.compression != 7:  # JPEG strips come out as RGB
+            raise UserError("the TIFF's colour space is not supported; save it as grey or RGB")
+    return upright(from_array(values), orientation)
+
+
+def upright(image: Image.Image, orientation: int) -> Image.Image:
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(image)
+
+
+def from_array(values: np.ndarray) -> Image.Image:
+    """8-bit values stay as they are. Any other type is scaled by its own range."""
+    channels = values.shape[2] if values.ndim == 3 else 1
+    if values.ndim not in (2, 3) or not 1 <= channels <= 4 or values.dtype.kind not in "buif":
+        raise UserError("an image must be numbers of shape [height, width] or [height, width, 1 to 4 channels]")
+    check_size(values.shape[1], values.shape[0])
+    if values.dtype != np.uint8:
+        if not np.isfinite(values).all():
+            raise UserError("the image holds NaN or infinite values; replace them")
+        if channels in (2, 4):
+            alpha = values[..., -1:]
+            opacity = np.clip(alpha / (alpha.max() or 1), 0, 1)
+            values = np.rint(255 * dicom.stretch(values[..., :-1]) * opacity).astype(np.uint8)
         else:
-            image = Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)
-            side = 2 * (preprocessing.resize or preprocessing.size)
-            drafted = image.draft(None, (side, side)) if image.getexif().get(274, 1) == 1 else None
-            box = drafted[1] if drafted else None
-            image = ImageOps.exif_transpose(image)
-    except (OSError, ValueError, TypeError):
-        raise UserError("not a readable PNG, JPEG or TIFF image") from None
-    if image.mode[0] in "IF":
-        values = np.asarray(image, np.float32)
-        image = Image.fromarray(np.rint((values - values.min()) * (255 / np.ptp(values))).astype(np.uint8))
-    return Radiograph(fit(image.convert("L"), preprocessing, box))
+            values = np.rint(255 * dicom.stretch(values)).astype(np.uint8)
+    return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 
-def fit(image: Image.Image, preprocessing: Preprocessing, box: tuple[float, float, float, float] | None) -> np.ndarray:
+def finish(image: Image.Image, preprocessing: Preprocessing, box: Box | None = None) -> Radiograph:
+    """Make an 8-bit image grey and of the model's size. `box` is the part of it that the picture covers."""
+    warnings = []
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    if image.mode != "L" and is_colourful(image):
+        warnings.append("the image is in colour, so it may be a photograph and not a radiograph")
+    if 2 * max(image.size) < preprocessing.size:
+        warnings.append(f"the image has only {image.width} x {image.height} pixels, far fewer than the model takes")
+    pixels = np.array(fit(image.convert("L"), preprocessing, box))
+    if np.ptp(pixels) <= 2:  # lossy compression leaves a ripple on a flat image
+        raise UserError("the image is blank")
+    return Radiograph(pixels, tuple(warnings))
+
+
+def is_colourful(image: Image.Image) -> bool:
+    """Whether more of the image is coloured than an arrow or a label would explain."""
+    sample = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST).convert("RGB"))
+    return bool((np.ptp(sample, axis=2) > 20).mean() > 0.1)
+
+
+def fit(image: Image.Image, preprocessing: Preprocessing, box: Box | None) -> Image.Image:
     size, resample = preprocessing.size, FILTERS[preprocessing.resample]
     if preprocessing.resize is None:
-        return np.array(image.resize((size, size), resample, box))
+        return image.resize((size, size), resample, box)
     extent = box[2:] if box else image.size
     width, height = (int(preprocessing.resize * side / min(extent)) for side in extent)
     left, top = (width - size) // 2, (height - size) // 2
-    return np.array(image.resize((width, height), resample, box).crop((left, top, left + size, top + size)))
+    return image.resize((width, height), resample, box).crop((left, top, left + size, top + size))
