@@ -183,6 +183,8 @@ def open_tiff(data: bytes) -> Image.Image:
             values = -values if values.dtype.kind == "f" else ~values
         elif page.photometric > PHOTOMETRIC.RGB and page.compression != 7:  # JPEG strips come out as RGB
             raise UserError("the TIFF's colour space is not supported; save it as grey or RGB")
+        if page.bitspersample < 8 and page.photometric != PHOTOMETRIC.PALETTE:
+            values = values.astype(np.uint16)  # so that its few levels are stretched
     return upright(from_array(values), orientation)
 
 

@@ -1,0 +1,223 @@
+import copy
+import io
+import shutil
+import struct
+import subprocess
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+from fake_dicom import dicom_bytes, make_dicom, phantom
+from pydicom import Dataset, encaps, uid
+
+from rrg import dicom
+from rrg.errors import UserError
+from rrg.images import Preprocessing, read_image
+
+GREY = phantom(64, 64)
+DEEP = GREY.astype(np.uint16) * 16
+SIGNED = DEEP.astype(np.int16) - 2048
+AS_IS = Preprocessing(size=64)
+WINDOW = {"WindowCenter": 2040.5, "WindowWidth": 4081}  # shows DEEP as GREY
+
+
+def compressed(syntax, frame, pixels=DEEP, **attributes):
+    dataset = make_dicom(pixels, **{"BitsStored": 12, "HighBit": 11} | attributes)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    dataset.PixelData = encaps.encapsulate([frame], fragments_per_frame=2)
+    dataset["PixelData"].VR = "OB"
+    return dicom_bytes(dataset)
+
+
+def native(syntax, pixels=DEEP, **attributes):
+    dataset = make_dicom(pixels, **attributes)
+    if syntax == uid.RLELossless:
+        dataset.compress(syntax)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return dicom_bytes(dataset)
+
+
+def without_preamble():
+    file = io.BytesIO()
+    Dataset(dict(make_dicom(DEEP).items())).save_as(file, implicit_vr=True)
+    return file.getvalue()
+
+
+def table(outputs, first=0, depth=16, vr="OW"):
+    item = Dataset()
+    item.add_new("LUTDescriptor", "US" if first >= 0 else "SS", [len(outputs) % 2**16, first, depth])
+    item.add_new("LUTData", vr, outputs.tobytes() if vr == "OW" else outputs.tolist())
+    return [item]
+
+
+def j2k(values):
+    return imagecodecs.jpeg2k_encode(values, codecformat="j2k", bitspersample=12)
+
+
+def shown(source, preprocessing=AS_IS):
+    return read_image(source, preprocessing).pixels.astype(int)
+
+
+RAMP = np.minimum(np.arange(4096) / 4080, 1)
+LOSSLESS = imagecodecs.jpeg8_encode(DEEP, lossless=True, bitspersample=12)
+ENCODED = {
+    "explicit": native(uid.ExplicitVRLittleEndian, **WINDOW),
+    "implicit": native(uid.ImplicitVRLittleEndian, VOILUTSequence=table((RAMP * 65535).astype("<u2"))),
+    "big-endian": native(uid.ExplicitVRBigEndian, DEEP.byteswap()),
+    "deflated": native(uid.DeflatedExplicitVRLittleEndian),
+    "no preamble": without_preamble(),
+    "rle": native(uid.RLELossless),
+    "rgb": native(uid.ExplicitVRLittleEndian, np.dstack([GREY] * 3)),
+    "lossy jpeg": compressed(uid.JPEGBaseline8Bit, imagecodecs.jpeg8_encode(GREY, 99), GREY, BitsStored=8, HighBit=7),
+    "lossy jpeg 12-bit": compressed(uid.JPEGExtended12Bit, imagecodecs.jpeg8_encode(DEEP, 95, bitspersample=12)),
+    "lossless jpeg": compressed(uid.JPEGLosslessSV1, LOSSLESS),
+    "jpeg-ls": compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(DEEP)),
+    "jpeg-ls signed": compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(SIGNED.view("u2") & 4095), SIGNED),
+    "jpeg 2000": compressed(uid.JPEG2000Lossless, j2k(DEEP)),
+    "jpeg 2000 signed": compressed(uid.JPEG2000Lossless, j2k(SIGNED), SIGNED),
+    "htj2k": compressed(uid.HTJ2KLossless, imagecodecs.htj2k_encode(DEEP, reversible=True)),
+}
+
+
+@pytest.mark.parametrize("form", ENCODED)
+def test_every_encoding_gives_the_same_picture(form):
+    image = read_image(ENCODED[form], AS_IS)
+    assert np.abs(image.pixels.astype(int) - GREY).max() <= (2 if "lossy" in form else 0)
+    assert image.warnings == ()
+    assert image.header.PatientID == "PHANTOM-0001" and "PixelData" not in image.header
+
+
+@pytest.mark.parametrize("form", ENCODED)
+def test_truncated_files_are_refused(form):
+    for share in (0.1, 0.5, 0.9):
+        with pytest.raises(UserError, match="truncated|not a PNG"):
+            shown(ENCODED[form][: int(share * len(ENCODED[form]))])
+
+
+@pytest.mark.skipif(not shutil.which("dcmcjpeg"), reason="dcmtk is not installed")
+@pytest.mark.parametrize("command", ["dcmcjpeg +e1", "dcmcjpeg +el", "dcmcjpeg +ee", "dcmcjpls", "dcmcrle"])
+def test_files_compressed_by_dcmtk(command, tmp_path):
+    make_dicom(DEEP, BitsStored=12, HighBit=11).save_as(tmp_path / "in.dcm")
+    subprocess.run([*command.split(), tmp_path / "in.dcm", tmp_path / "out.dcm"], check=True)
+    assert np.abs(shown(tmp_path / "out.dcm") - GREY).max() <= ("+ee" in command)
+
+
+SQUARED = GREY.astype(np.uint16) ** 2
+ROOTS = np.minimum(np.rint(np.sqrt(np.arange(2**16))), 255).astype("<u2")
+PALETTE = {
+    f"{colour}PaletteColorLookupTable{part}": value
+    for colour in ("Red", "Green", "Blue")
+    for part, value in (("Descriptor", [256, 0, 16]), ("Data", (np.arange(255, -1, -1) * 257).astype("<u2").tobytes()))
+}
+PIPELINES = {
+    "signed": make_dicom(SIGNED, WindowCenter=-7.5, WindowWidth=4081),
+    "overlay in the high bits": make_dicom(DEEP | (DEEP[::-1] > 2000).astype("u2") << 15, BitsStored=12, HighBit=11),
+    "monochrome1": make_dicom(4080 - DEEP, PhotometricInterpretation="MONOCHROME1", **WINDOW),
+    "inverted once": make_dicom(4080 - DEEP, PhotometricInterpretation="MONOCHROME1", PresentationLUTShape="INVERSE"),
+    "rescaled": make_dicom(DEEP // 2 + 100, RescaleSlope=2, RescaleIntercept=-200, **WINDOW),
+    "negative slope": make_dicom(4080 - DEEP, RescaleSlope=-1, RescaleIntercept=4080, **WINDOW),
+    "empty attributes": make_dicom(DEEP, RescaleSlope="", WindowCenter="", WindowWidth="", VOILUTSequence=[]),
+    "first window": make_dicom(DEEP, WindowCenter=[2040.5, 10], WindowWidth=[4081, 5]),
+    "modality table": make_dicom(SQUARED, ModalityLUTSequence=table(ROOTS * 16), **WINDOW),
+    "voi table before window": make_dicom(SQUARED, VOILUTSequence=table(ROOTS * 257), **WINDOW),
+    "voi table of bytes": make_dicom(SQUARED, VOILUTSequence=table(ROOTS.astype("u1"), depth=8)),
+    "voi table from below zero": make_dicom(SIGNED, VOILUTSequence=table((RAMP * 4095).astype("u2"), -2048, 12, "US")),
+    "voi table of overstated depth": make_dicom(DEEP, VOILUTSequence=table((RAMP * 4095).astype("<u2"))),
+    "palette": make_dicom(255 - GREY, PhotometricInterpretation="PALETTE COLOR", **PALETTE),
+    "no file meta": Dataset(dict(make_dicom(DEEP).items())),
+}
+
+
+@pytest.mark.parametrize("form", PIPELINES)
+def test_every_grey_scale_pipeline_gives_the_same_picture(form):
+    before = copy.deepcopy(PIPELINES[form])
+    image = read_image(PIPELINES[form], AS_IS)
+    assert np.array_equal(image.pixels, GREY) and image.warnings == ()
+    assert PIPELINES[form] == before
+
+
+@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT", "SIGMOID"])
+def test_windows_agree_with_pydicom(function):
+    dataset = make_dicom(DEEP, WindowCenter=1500, WindowWidth=900, VOILUTFunction=function)
+    assert np.abs(shown(dataset) - pydicom.pixels.apply_voi_lut(DEEP, dataset) / 257).max() <= 0.501
+
+
+@pytest.mark.parametrize("photometric", ["MONOCHROME1", "MONOCHROME2"])
+def test_padding_is_black_and_outside_the_range(photometric):
+    stored = np.pad(DEEP if photometric == "MONOCHROME2" else 4080 - DEEP, 4, constant_values=(60_000, 60_005))
+    dataset = make_dicom(
+        stored, PhotometricInterpretation=photometric, PixelPaddingValue=60_005, PixelPaddingRangeLimit=60_000
+    )
+    assert np.array_equal(shown(dataset, Preprocessing(size=72)), np.pad(GREY, 4))
+
+
+def test_equalisation_is_mimics_conversion_and_ignores_the_window():
+    stored = np.random.default_rng(0).integers(-7, 8, DEEP.shape).astype(np.int16) + DEEP.astype(np.int16) + 500
+    levels = 255 - ((stored - stored.min()) / np.ptp(stored) * 255).astype(np.uint8)
+    rank = np.searchsorted(np.sort(levels, axis=None), levels, side="right")
+    expected = np.rint(255 * (rank - rank.min()) / (levels.size - rank.min()))
+    dataset = make_dicom(stored, PhotometricInterpretation="MONOCHROME1", WindowCenter=900, WindowWidth=100)
+    assert np.array_equal(shown(dataset, Preprocessing(size=64, equalize=True)), expected)
+
+
+@pytest.mark.parametrize(
+    "pixels, attributes, warning",
+    [
+        (DEEP, {"BodyPartExamined": "KNEE"}, "body part"),
+        (DEEP, {"Modality": "OT", "SOPClassUID": uid.SecondaryCaptureImageStorage}, "does not say"),
+        (DEEP, {"WindowCenter": 0, "WindowWidth": 0}, "window"),
+        (DEEP, {"WindowCenter": 30_000, "WindowWidth": 100}, "window"),
+        (4080 - DEEP, {"PresentationLUTShape": "INVERSE"}, "polarity"),
+    ],
+)
+def test_doubtful_images_are_read_with_a_warning(pixels, attributes, warning):
+    image = read_image(make_dicom(pixels, **attributes), AS_IS)
+    assert np.array_equal(image.pixels, GREY)
+    assert len(image.warnings) == 1 and warning in image.warnings[0]
+
+
+def resized(frame, layout):
+    return frame.replace(struct.pack(layout, 64, 64), struct.pack(layout, 60_000, 60_000), 1)
+
+
+REFUSED = {
+    "ct": (make_dicom(DEEP, Modality="CT"), "modality is CT"),
+    "unknown modality": (make_dicom(DEEP, Modality="PHANTOM"), "another kind"),
+    "raw class": (make_dicom(DEEP, SOPClassUID=uid.DigitalXRayImageStorageForProcessing), "for processing"),
+    "raw intent": (make_dicom(DEEP, PresentationIntentType="FOR PROCESSING"), "for processing"),
+    "multi-frame": (make_dicom(DEEP, NumberOfFrames=2), "multi-frame"),
+    "undeclared frames": (make_dicom(DEEP, Rows=32), "corrupt"),
+    "blank": (make_dicom(DEEP * 0 + 7), "blank"),
+    "all padding": (make_dicom(DEEP * 0, PixelPaddingValue=0), "blank"),
+    "header only": (make_dicom(DEEP, PixelData=None), "no pixel data"),
+    "no image": (Dataset(), "no image"),
+    "huge": (make_dicom(DEEP, Rows=60_000, Columns=60_000), "64 megapixels"),
+    "huge jpeg inside": (compressed(uid.JPEGLosslessSV1, resized(LOSSLESS, ">HH")), "corrupt"),
+    "huge jpeg 2000 inside": (compressed(uid.JPEG2000, resized(j2k(DEEP), ">II")), "corrupt"),
+    "half a jpeg inside": (compressed(uid.JPEGLosslessSV1, LOSSLESS[:2000]), "corrupt"),
+    "half a jpeg 2000 inside": (compressed(uid.JPEG2000, j2k(DEEP)[:1000]), "corrupt"),
+    "video": (compressed(uid.MPEG2MPML, LOSSLESS), "transfer syntax"),
+    "window in words": (ENCODED["explicit"].replace(b"2040.5", b"middle"), "WindowCenter"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refusals_give_the_reason(case):
+    source, reason = REFUSED[case]
+    with pytest.raises(UserError, match=reason) as caught:
+        shown(source)
+    assert "PHANTOM" not in str(caught.value).upper()
+
+
+def test_a_deflated_file_is_measured_before_it_is_inflated(monkeypatch):
+    monkeypatch.setattr(dicom, "MAX_IMAGE_BYTES", DEEP.nbytes)
+    with pytest.raises(UserError, match="inflates past"):
+        shown(ENCODED["deflated"])
+
+
+@pytest.mark.parametrize("equalize", [False, True])
+def test_a_real_monochrome1_image_has_white_bones(shared_data, equalize):
+    image = read_image(shared_data / "dicom" / "RG1_J2KI.dcm", Preprocessing(equalize=equalize))
+    spine, lung = image.pixels[60:160, 105:120].mean(), image.pixels[50:90, 150:180].mean()
+    assert spine > 200 and spine > lung + 50 and image.warnings == ()
