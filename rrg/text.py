@@ -103,3 +103,13 @@ class Vocabulary:
     def placeholders(self) -> list[int]:
         """The ids that mean nothing to a reader: <unk> and de-identification marks."""
         return [index for token, index in self._ids.items() if token == UNKNOWN or _DEIDENTIFIED.search(token)]
+
+
+def reference_tokens(report: str, cleaning: str, vocabulary: Vocabulary, max_length: int, protocol: str) -> list[str]:
+    """A reference as it is scored: whole (`full`), or cut and mapped to <unk> as in published work (`field`)."""
+    tokens = tokenize(report, cleaning)
+    return tokens if protocol == "full" else vocabulary.decode(vocabulary.encode(tokens, max_length))
+
+
+def default_protocol(cleaning: str) -> str:
+    return "full" if cleaning == "clinical" else "field"

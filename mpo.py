@@ -1,0 +1,401 @@
+"""The MPO model (Xiao et al., AAAI 2025): visual extractor, encoder, preference fusion, decoder and checkpoint.
+
+    model = MPO.load("runs/iu/rl/best.safetensors")
+    hypotheses = model.generate(pixels, preferences=[(1, 0), (0.5, 0.5)])
+
+Shapes: B images, V views, S patches, P preferences an image, M objectives, R decoder rows, T tokens, D width,
+H heads, L decoder layers. Rows are ordered by image, then preference, then beam or sample.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from rrg.errors import UserError, first_line
+from rrg.files import with_tuples
+from rrg.images import Preprocessing
+from rrg.labels import OBSERVATIONS
+from rrg.limits import MAX_BEAM
+from rrg.search import Hypothesis, beam_search
+from rrg.tensors import read_tensors, write_tensors
+from rrg.text import END, Vocabulary
+
+CHECKPOINT_FORMAT = 1
+BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
+MODULATION_GAIN = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
+
+
+@dataclass(frozen=True)
+class Config:
+    vocabulary: tuple[str, ...]
+    objectives: tuple[str, ...] = ("bleu1", "f1")
+    cleaning: str = "clinical"  # see rrg.text.tokenize
+    max_length: int = 60
+    preprocessing: Preprocessing = Preprocessing()
+    views: int = 1
+    backbone: str | dict[str, Any] = "resnet101"  # a torchvision ResNet, or the config of a transformers encoder
+    width: int = 512
+    layers: int = 3
+    heads: int = 8
+    feed_forward: int = 512
+    dropout: float = 0.1
+    patch_dropout: float = 0.5
+    fusion: str = "pvf"
+    alpha: float = 3.0
+    modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
+    findings: bool = False  # beyond the paper: the encoder is told the findings that a linear head predicts
+
+
+class Memory(NamedTuple):
+    """All that the decoder needs of B images at P preferences each."""
+
+    keys: list[Tensor]  # L x [B, H, S, D/H], or [B*P, ...] for the fusions that cannot share them
+    values: list[Tensor]  # the same
+    condition: Tensor  # [B*P, L, 3, D]: for each layer, the bias of the values and the input's scale and shift
+
+
+Cache = list[Tensor]  # the self-attention keys and values so far, in turn: 2L x [R, H, T, D/H]
+
+
+class VisualExtractor(nn.Module):
+    """Eq. 2: 8-bit grey views [B, V, size, size] to patch features [B, S, channels], row by row, view after view."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.is_resnet = isinstance(config.backbone, str)
+        self.network, self.channels = (
+            _resnet(config.backbone) if isinstance(config.backbone, str) else _vit(config.backbone)
+        )
+        self.register_buffer("mean", 255 * torch.tensor(config.preprocessing.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(config.preprocessing.std).view(3, 1, 1), persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = (pixels.flatten(0, 1)[:, None].float() - self.mean) / self.std  # [B*V, 3, size, size]
+        if not torch.compiler.is_exporting():
+            x = x.contiguous(memory_format=torch.channels_last)
+        x = self.network(x) if self.is_resnet else self.network(pixel_values=x).last_hidden_state
+        if x.ndim == 4:
+            x = x.flatten(2).transpose(1, 2)
+        return x.unflatten(0, (-1, pixels.shape[1])).flatten(1, 2)
+
+
+def _resnet(name: str) -> tuple[nn.Module, int]:
+    from torchvision.models import get_model, resnet
+
+    if name == "resnet10":  # for demonstrations and tests
+        whole = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
+    else:
+        whole = get_model(name, zero_init_residual=True)
+    network = nn.Sequential()
+    for part, module in list(whole.named_children())[:-2]:
+        network.add_module(part, module)
+    return network, whole.fc.in_features
+
+
+def _vit(settings: dict[str, Any]) -> tuple[nn.Module, int]:
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model(**settings)
+    channels = config.hidden_sizes[-1] if hasattr(config, "hidden_sizes") else config.hidden_size
+    return AutoModel.from_config(config, dtype=torch.float32), channels
+
+
+def sinusoids(length: int, width: int) -> Tensor:
+    angles = torch.arange(length)[:, None] * torch.exp(torch.arange(0, width, 2) * (-math.log(10_000) / width))
+    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, causal: bool = False) -> Tensor:
+    """Multi-head attention of queries [N, Q, D] over keys and values [N, H, S, D/H]."""
+    query = query.unflatten(-1, (keys.shape[1], -1)).transpose(1, 2)
+    if torch.compiler.is_exporting() and not causal:  # the exported fused form would rescale every key at every step
+        mixed = (query @ keys.transpose(2, 3) * keys.shape[3] ** -0.5).softmax(-1) @ values
+    else:
+        mixed = F.scaled_dot_product_attention(query, keys, values, is_causal=causal)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.heads = config.heads
+        self.query, self.key, self.value, self.out = (nn.Linear(config.width, config.width) for _ in range(4))
+
+    def project(self, source: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, S, D] to keys and values [N, H, S, D/H]."""
+        keys, values = (f(source).unflatten(-1, (self.heads, -1)).transpose(1, 2) for f in (self.key, self.value))
+        return keys, values
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, causal: bool = False) -> Tensor:
+        return self.out(attend(self.query(x), keys, values, causal))
+
+
+def feed_forward(config: Config) -> nn.Module:
+    return nn.Sequential(
+        nn.LayerNorm(config.width),
+        nn.Linear(config.width, config.feed_forward),
+        nn.ReLU(),
+        nn.Dropout(config.dropout),
+        nn.Linear(config.feed_forward, config.width),
+    )
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.norm, self.attention = nn.LayerNorm(config.width), Attention(config)
+        self.feed_forward = feed_forward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        x = x + self.dropout(self.attention(normed, *self.attention.project(normed)))
+        return x + self.dropout(self.feed_forward(x))
+
+
+class Encoder(nn.Module):
+    """Eq. 3: patch features [B, S, channels] to E [B, S, D]."""
+
+    def __init__(self, config: Config, channels: int) -> None:
+        super().__init__()
+        self.embed = nn.Sequential(nn.Linear(channels, config.width), nn.ReLU(), nn.Dropout(config.patch_dropout))
+        self.layers = nn.Sequential(*(EncoderLayer(config) for _ in range(config.layers)))
+        self.norm = nn.LayerNorm(config.width)
+
+    def forward(self, features: Tensor) -> Tensor:
+        x = self.embed(features)
+        return self.norm(self.layers(x + sinusoids(x.shape[1], x.shape[2]).to(x)))
+
+
+class Fusion(nn.Module):
+    """Eq. 4 and 5 (PVF), and the alternatives of Table 6. Each starts as the identity, so it can join a trained model.
+
+    The fused features U are returned as patches [B or B*P, S, D] plus a shift [B, P, D] that all patches get.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.kind, self.alpha = config.fusion, config.alpha
+        if self.kind != "none":
+            self.expand = nn.Linear(len(config.objectives), config.width)
+        if self.kind == "pvf":
+            self.attention = Attention(config)
+            _zero(self.attention.out)
+        elif self.kind == "concat":
+            self.merge = _zero(nn.Linear(2 * config.width, config.width))
+            nn.init.eye_(self.merge.weight)
+        elif self.kind in ("add", "mul"):
+            _zero(self.expand)
+
+    def forward(self, encoded: Tensor, preference: Tensor) -> tuple[Tensor, Tensor]:
+        no_shift = encoded.new_zeros(*preference.shape[:2], encoded.shape[2])
+        if self.kind == "none":
+            return encoded, no_shift
+        expanded = self.expand(preference)  # [B, P, D]
+        if self.kind == "pvf":  # the rows of Eq. 4's P are all the same, so one query gives all of H
+            return encoded, self.alpha * self.attention(expanded, *self.attention.project(encoded))
+        if self.kind == "add":
+            return encoded, expanded
+        patches, expanded = torch.broadcast_tensors(encoded[:, None], expanded[:, :, None])  # [B, P, S, D]
+        fused = patches * (1 + expanded) if self.kind == "mul" else self.merge(torch.cat([patches, expanded], -1))
+        return fused.flatten(0, 1), no_shift
+
+
+def _zero(layer: nn.Linear) -> nn.Linear:
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.modulated = config.modulation
+        self.self_norm, self.self_attention = nn.LayerNorm(config.width), Attention(config)
+        self.cross_norm, self.cross_attention = nn.LayerNorm(config.width), Attention(config)
+        self.feed_forward = feed_forward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Tensor, past: Cache) -> tuple[Tensor, Cache]:
+        """x is [R, T, D] and condition [R, 3, D]. With a past, T is 1."""
+        value_bias, scale, shift = condition.split(1, dim=1)
+        if self.modulated:
+            x = x * scale + shift
+
+        normed = self.self_norm(x)
+        present = list(self.self_attention.project(normed))
+        if past:
+            present = [torch.cat(pair, dim=2) for pair in zip(past, present, strict=True)]
+        x = x + self.dropout(self.self_attention(normed, *present, causal=not past))
+
+        # All the rows of an image go on the query axis, so its keys and values are never copied.
+        query = self.cross_attention.query(self.cross_norm(x)).reshape(keys.shape[0], -1, x.shape[2])
+        x = x + self.dropout(self.cross_attention.out(attend(query, keys, values).reshape(x.shape) + value_bias))
+        return x + self.dropout(self.feed_forward(x)), present
+
+
+class Decoder(nn.Module):
+    """Eq. 6: tokens [R, T] to the logits of the next ones [R, T, vocabulary], and the cache."""
+
+    positions: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        size = len(config.vocabulary) + 1
+        self.embed = nn.Embedding(size, config.width)
+        nn.init.normal_(self.embed.weight, std=config.width**-0.5)
+        self.register_buffer("positions", sinusoids(config.max_length, config.width), persistent=False)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
+
+    def forward(self, tokens: Tensor, memory: Memory, past: Sequence[Tensor] = ()) -> tuple[Tensor, Cache]:
+        rows, length = tokens.shape
+        start = past[0].shape[2] if past else 0
+        positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
+        x = self.dropout(self.embed(tokens) * self.embed.embedding_dim**0.5 + positions)
+        owners = torch.arange(rows, device=tokens.device) * memory.condition.shape[0] // rows
+        condition = memory.condition.index_select(0, owners)  # [R, L, 3, D]
+        cache: Cache = []
+        for i, layer in enumerate(self.layers):
+            x, present = layer(x, memory.keys[i], memory.values[i], condition[:, i], past[2 * i : 2 * i + 2])
+            cache += present
+        return self.out(self.norm(x)), cache
+
+
+class MPO(nn.Module):
+    """The report generator of Eq. 1. `origin` says how it was trained, and is stored with it."""
+
+    barred: Tensor
+
+    def __init__(self, config: Config, origin: dict[str, Any] | None = None) -> None:
+        super().__init__()
+        self.config, self.origin = config, origin or {}
+        self.vocabulary = Vocabulary(config.vocabulary)
+        self.extractor = VisualExtractor(config)
+        self.encoder = Encoder(config, self.extractor.channels)
+        self.decoder = Decoder(config)
+        self.fusion = Fusion(config)
+        if config.modulation:
+            self.modulation = _zero(nn.Linear(len(config.objectives), config.layers * 2 * config.width, bias=False))
+        if config.findings:
+            self.findings = _zero(nn.Linear(self.extractor.channels, len(OBSERVATIONS)))
+            self.findings_embed = nn.Linear(len(OBSERVATIONS), config.width)
+        self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
+        if config.cleaning == "clinical":  # the field's protocol lets a model write placeholders, and scores them
+            self.bar_placeholders()
+
+    @property
+    def device(self) -> torch.device:
+        return self.barred.device
+
+    def bar_placeholders(self) -> None:
+        self.barred[self.vocabulary.placeholders()] = BARRED
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """Patch features of pixels [B, V, size, size]. Cached features [B, S, channels] pass through."""
+        return self.extractor(inputs) if inputs.ndim == 4 else inputs.float()
+
+    def finding_logits(self, features: Tensor) -> Tensor:
+        pooled = features.mean(1)
+        return self.findings(F.layer_norm(pooled, pooled.shape[1:])) - 2
+
+    def encode(self, features: Tensor, preference: Tensor) -> Memory:
+        """Eq. 3 to 5, for preferences [B, P, M]."""
+        encoded = self.encoder(features)
+        if self.config.findings:
+            encoded = encoded + self.findings_embed(8 * self.finding_logits(features).sigmoid().detach())[:, None]
+        patches, shift = self.fusion(encoded, preference)
+        attentions = [layer.cross_attention for layer in self.decoder.layers]
+        keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
+        # A shift of all patches cancels in the softmax over their keys, and leaves only a bias on their values.
+        bias = torch.stack([F.linear(shift, attention.value.weight) for attention in attentions], 2)[:, :, :, None]
+        if self.config.modulation:
+            centred = MODULATION_GAIN * (preference - 1 / len(self.config.objectives))
+            scale, offset = self.modulation(centred).unflatten(-1, (self.config.layers, 2, -1)).split(1, dim=3)
+        else:
+            scale = offset = torch.zeros_like(bias)
+        condition = torch.cat([bias.float(), 1 + scale.float(), offset.float()], dim=3).flatten(0, 1)
+        return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
+
+    def forward(self, memory: Memory, targets: Tensor) -> Tensor:
+        """Teacher forcing: the logits [R, T, vocabulary] for each of the tokens `targets` [R, T]."""
+        return self.decoder(F.pad(targets[:, :-1], (1, 0), value=END), memory)[0].float()
+
+    @torch.no_grad()
+    def sample(self, memory: Memory, count: int, greedy: bool = False) -> Tensor:
+        """`count` reports for each image and preference: ids [B*P*count, T], padded with END."""
+        tokens = torch.full((len(memory.condition) * count, 1), END, device=self.device)
+        ended = torch.zeros_like(tokens, dtype=torch.bool)
+        cache: Cache = []
+        drawn = []
+        for length in range(1, self.config.max_length + 1):
+            logits, cache = self.decoder(tokens, memory, cache)
+            logits = logits.float() + self.barred
+            if not greedy:  # the Gumbel-max trick
+                logits -= torch.rand_like(logits).log_().neg_().log_()
+            tokens = logits.argmax(-1).masked_fill(ended, END)
+            ended = tokens == END
+            drawn.append(tokens)
+            if length % 8 == 0 and ended.all():  # looking makes the host wait for the GPU, so look seldom
+                break
+        return torch.cat(drawn, dim=1)
+
+    def step(self, tokens: Tensor, parents: Tensor, memory: Memory, past: Cache) -> tuple[Tensor, Tensor, Cache]:
+        """One step of beam search, as rrg.search.Stepper describes it. This is the exported step graph."""
+        logits, cache = self.decoder(tokens[:, None], memory, [tensor.index_select(0, parents) for tensor in past])
+        log_probs = (logits[:, 0].float() + self.barred).log_softmax(-1)
+        best = log_probs.topk(min(MAX_BEAM, len(self.vocabulary)))
+        return best.values, best.indices, cache
+
+    @torch.no_grad()
+    def generate(self, inputs: Tensor, preferences: Sequence[Sequence[float]], beam: int = 3) -> list[list[Hypothesis]]:
+        """The report of each image at each preference, by beam search. An image is encoded once for all of them."""
+        weights = torch.tensor(preferences, dtype=torch.float32, device=self.device).expand(len(inputs), -1, -1)
+        stepper = _Stepper(self, self.encode(self.features(inputs.to(self.device)), weights))
+        return beam_search(stepper, len(inputs), len(preferences), beam, self.config.max_length)
+
+    def save(self, path: str | Path) -> None:
+        description = {"format": CHECKPOINT_FORMAT, "config": asdict(self.config), "origin": self.origin}
+        write_tensors(Path(path), self.state_dict(), description)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "MPO":
+        """The model of a checkpoint, on the CPU and in evaluation mode."""
+        tensors, description = read_tensors(Path(path), CHECKPOINT_FORMAT)
+        try:
+            fields = with_tuples(description["config"])
+            fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
+            model = cls(Config(**fields), description["origin"])
+            model.load_state_dict(tensors)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise UserError(f"{path} is not a whole model checkpoint: {first_line(error)}") from error
+        return model.eval()
+
+
+class _Stepper:
+    def __init__(self, model: MPO, memory: Memory) -> None:
+        self.model, self.memory = model, memory
+        self.cache: Cache = []
+
+    def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        last, rows = (torch.as_tensor(array, device=self.model.device) for array in (tokens, parents))
+        log_probs, ids, self.cache = self.model.step(last, rows, self.memory, self.cache)
+        return log_probs.cpu().numpy(), ids.cpu().numpy()
+
+    def keep(self, images: np.ndarray) -> None:
+        def kept(tensor: Tensor) -> Tensor:
+            return tensor[torch.from_numpy(images.repeat(len(tensor) // len(images)))]
+
+        keys, values, condition = self.memory
+        self.memory = Memory([*map(kept, keys)], [*map(kept, values)], kept(condition))
