@@ -1,0 +1,74 @@
+"""What the command lines share: notices on stderr, and one line for a user's mistake."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from rrg.errors import UserError, log
+from rrg.limits import MAX_BEAM
+
+PATH = click.Path(path_type=Path)
+
+beam_option = click.option("--beam", type=click.IntRange(1, MAX_BEAM), default=3, help="Beam width.")
+device_option = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="cuda fails if it does not load."
+)
+pref_option = click.option(
+    "--pref", "prefs", multiple=True, help="Such as 0.5,0.5 or 1/3,2/3 or bleu1=0.3,f1=0.7. May be repeated."
+)
+
+
+class Command(click.Command):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        kwargs["context_settings"] = {"show_default": True, "max_content_width": 120}
+        super().__init__(*args, **kwargs)
+
+    def check_arguments(self) -> None:
+        """Answer --help or a wrong flag now, before the script spends seconds on importing PyTorch."""
+        with one_line_errors():
+            self.make_context(Path(sys.argv[0]).name, sys.argv[1:])
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        log.handlers, log.propagate = [_Notices()], False
+        log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+        with one_line_errors():
+            return super().main(*args, **kwargs | {"standalone_mode": False})
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    """End the process on a mistake with one line, a non-zero exit and no traceback."""
+    try:
+        yield
+    except click.exceptions.Exit as done:
+        sys.exit(done.exit_code)
+    except click.ClickException as error:
+        _fail(f"{error.format_message()} (see --help)", 2)
+    except (click.Abort, KeyboardInterrupt):
+        _fail("interrupted", 130)
+    except UserError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
+class _Notices(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        line = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        if "tqdm" in sys.modules:
+            sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)
+        else:
+            print(line, file=sys.stderr)
+
+
+def _fail(message: str, status: int = 1) -> NoReturn:
+    print("error:", " ".join(message.split()), file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,61 @@
+"""A stage's progress bar, JSON Lines log and TensorBoard events."""
+
+import json
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+from rrg.errors import log
+from rrg.files import write_text
+
+LOG_EVERY = 10
+
+
+class Monitor:
+    def __init__(self, folder: Path, start: int, steps: int, writes: bool) -> None:
+        """Entries after update `start` were lost with the process that wrote them, and are dropped."""
+        self.path, self.steps, self.writes = folder / "log.jsonl", steps, writes
+        if not writes:
+            return
+        lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
+        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= start]
+        write_text(self.path, "".join(kept))
+        self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
+        self.bar = tqdm(desc=folder.name, initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
+        self.recent: dict[str, list[float]] = defaultdict(list)
+        self.start, self.began = start, time.monotonic()
+
+    def trained(self, step: int, values: dict[str, float]) -> None:
+        if not self.writes:
+            return
+        self.bar.update()
+        for name, value in values.items():
+            self.recent[name].append(value)
+        if step == 1 or step % LOG_EVERY == 0 or step == self.steps:
+            means = {name: fmean(recent) for name, recent in self.recent.items()}
+            self.recent.clear()
+            self.bar.set_postfix(means, refresh=False)
+            self._write("train", step, means)
+
+    def validated(self, step: int, values: dict[str, float], best: bool) -> None:
+        if not self.writes:
+            return
+        self._write("val", step, values)
+        left = tqdm.format_interval((time.monotonic() - self.began) / (step - self.start) * (self.steps - step))
+        scores = ", ".join(f"{name} {value:.4f}" for name, value in values.items())
+        log.info("step %d of %d, %s left; validation: %s%s", step, self.steps, left, scores, " (best)" * best)
+
+    def close(self) -> None:
+        if self.writes:
+            self.bar.close()
+            self.board.close()
+
+    def _write(self, split: str, step: int, values: dict[str, float]) -> None:
+        with self.path.open("a") as file:
+            file.write(json.dumps({"split": split, "step": step} | values) + "\n")
+        for name, value in values.items():
+            self.board.add_scalar(f"{split}/{name}", value, step)

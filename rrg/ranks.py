@@ -1,0 +1,68 @@
+"""The device of this process, and its place among those that torchrun started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rrg.errors import UserError, log
+
+
+def torch_device(choice: str) -> torch.device:
+    if choice != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    if choice == "cuda":
+        raise UserError("--device cuda was asked for, but PyTorch finds no CUDA device; fix that or pass --device cpu")
+    if choice == "auto":
+        log.info("no CUDA device: running on the CPU")
+    return torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def first(self) -> bool:
+        """The one process that writes."""
+        return self.rank == 0
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        values = values.to(self.device)
+        if self.count > 1:
+            dist.all_reduce(values)
+        return values
+
+    def joined(self, items: list[Any]) -> list[Any]:
+        """Every rank's items, on every rank."""
+        if self.count == 1:
+            return items
+        lists: list[Any] = [None] * self.count
+        dist.all_gather_object(lists, items)
+        return [item for part in lists for item in part]
+
+    def wait(self) -> None:
+        if self.count > 1:
+            dist.barrier()
+
+
+@contextmanager
+def join_ranks(device_choice: str) -> Iterator[Ranks]:
+    device = torch_device(device_choice)
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Ranks(device)
+        return
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    try:
+        yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    finally:
+        dist.destroy_process_group()
