@@ -18,15 +18,17 @@ from rrg.synthetic import MARKER, generate
 from rrg.tables import Columns, Row, json_row, read_json, read_rows
 
 IMAGE_COLUMNS: Columns = {
+    "image0": ("image_path0",),
     "image": ("images", "image_path", "image_paths", "image1", "image_path1", "image_file", "frontal", "frontal_image")
     + ("path", "file", "filename", "file_path", "dicom_path", "img", "img_path"),
+    "image1": ("image_path1",),
     "image2": ("image_path2", "lateral", "lateral_image", "second_view"),
     "image3": ("image_path3",),
     "image4": ("image_path4",),
 }
 MANIFEST_COLUMNS: Columns = {
     **IMAGE_COLUMNS,
-    "study_id": ("study", "accession", "accession_number", "study_instance_uid", "study_uid", "id", "uid"),
+    "study_id": ("accession", "accession_number", "study_instance_uid", "study_uid", "id", "uid", "study"),
     "patient": ("patient_id", "subject_id", "subject", "mrn"),
     "report": ("report_text", "text", "reference"),
     "findings": (),
@@ -217,13 +219,11 @@ def whole_report(row: Row) -> str:
 
 def _chosen_report(row: Row, sections: str) -> str:
     """Sections come from their own columns, or from the headings in the report. Text with no heading is findings."""
-    if row.get("findings") or row.get("impression") and not row.get("report"):
-        return select(row.get("findings", ""), row.get("impression", ""), sections)
-    found = parse(row.get("report", ""))
-    findings = found.get("findings") or found.get("last_paragraph") or found.get("preamble", "")
-    if "findings" not in found and "impression" not in found and sections != "impression":
-        return row.get("report", "")
-    return select(findings, row.get("impression") or found.get("impression", ""), sections)
+    report = row.get("report", "")
+    found = parse(report)
+    if "findings" in found or "impression" in found:
+        report = found.get("findings") or found.get("preamble", "")
+    return select(row.get("findings") or report, row.get("impression") or found.get("impression", ""), sections)
 
 
 def _image_names(cell: str, where: str) -> list[str]:

@@ -1,8 +1,10 @@
 """Pair a file of generated reports with a file of references, by id or by position, and never by luck."""
 
 import csv
+import io
 import re
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from rrg.datasets import IMAGE_COLUMNS, MANIFEST_COLUMNS, study_id, whole_report
@@ -11,21 +13,24 @@ from rrg.limits import MAX_REPORT_CHARS
 from rrg.studies import first_few
 from rrg.tables import Columns, MissingColumn, Row, read_rows, read_text
 
-_IDS = (*MANIFEST_COLUMNS["study_id"], "dicom_id", "image_id")
-_SHARED: Columns = {**IMAGE_COLUMNS, "study_id": _IDS, "id": (), "findings": (), "impression": ()}
-# The side's own names come first, so that one file with both columns can be given twice.
-_PREDICTIONS: Columns = {
-    "own": ("prediction", "predictions", "predicted", "predicted_report", "pred", "generated", "generated_report")
-    + ("hypothesis", "candidate", "output"),
+_SHARED: Columns = {
     "report": ("reports", "report_text", "text"),
+    "findings": (),
+    "impression": (),
+    "study_id": (*MANIFEST_COLUMNS["study_id"], "dicom_id", "image_id"),
+    "id": (),
+    **IMAGE_COLUMNS,
+}
+# A side's own column wins over `report`, so that one file with both sides' columns can be given twice.
+_PREDICTIONS: Columns = {
+    **_SHARED,
+    "own": ("prediction", "predictions", "pred", "predicted_report", "generated", "generated_report", "hypothesis"),
     "error": (),
     "preference": (),
-    **_SHARED,
 }
 _REFERENCES: Columns = {
-    "own": ("reference", "references", "reference_report", "ref", "ground_truth", "gt", "target"),
-    "report": ("reports", "report_text", "text"),
     **_SHARED,
+    "own": ("reference", "references", "ref", "reference_report", "ground_truth", "gt", "target"),
 }
 _TEXT_COLUMNS = {"own", "report", "findings", "impression", "error"}
 _ID_BESIDE_TEXT = re.compile(r"^[^\s,;|]*[,;|]|\t|[,;|][^\s,;|]*$")
@@ -40,10 +45,8 @@ class _Reports:
 def align(predictions: Path, references: Path) -> tuple[list[str], list[str], list[str]]:
     """Ids, predictions and references, in the predictions' order. Without ids, the ids are line numbers."""
     made, wanted = _read(predictions, _PREDICTIONS), _read(references, _REFERENCES)
-    # Rows with both an id and a study id are matched by the id, if that is what the other file knows too.
-    by_row = _row_ids(made) is not None and _row_ids(made) == _row_ids(wanted) and not _share_studies(made, wanted)
     ours = made if isinstance(made, _Reports) else _predictions(predictions, made)
-    theirs = wanted if isinstance(wanted, _Reports) else _references(wanted, by_row)
+    theirs = wanted if isinstance(wanted, _Reports) else _references(wanted, set(ours.ids or ()))
     for path, reports in ((predictions, ours), (references, theirs)):
         _check(path, reports)
 
@@ -80,22 +83,17 @@ def _read(path: Path, columns: Columns) -> _Reports | list[Row]:
 def _headerless(path: Path) -> list[str]:
     """A table of one column and no header, as R2Gen and its heirs write their results."""
     text = read_text(path)
-    lines = [line.strip() for line in text.split("\n")]
-    filled = [line for line in lines if line]
-    unquoted = [line for line in filled if not re.fullmatch(r'"(?:[^"]|"")*"', line)]
-    if sum(map(bool, map(_ID_BESIDE_TEXT.search, unquoted))) > len(filled) / 2 or re.fullmatch(r"\w+", filled[0]):
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    unquoted = [re.sub(r'"[^"]*"', "_", line) for line in lines]
+    if sum(bool(_ID_BESIDE_TEXT.search(line)) for line in unquoted) > len(lines) / 2 or lines[0].isidentifier():
         raise UserError(f"{path} has no header that names a report column; add one such as id,report, or use a .txt")
-    if any(line.startswith('"') for line in unquoted):  # a quoted report runs over several lines
-        try:
-            lines = [
-                ",".join(cells) or ('""' if cells else "")
-                for cells in csv.reader([f"{line}\n" for line in lines], strict=True)
-            ]
-        except csv.Error as error:
-            raise UserError(f"{path} has unbalanced quotation marks; for one report a line, use a .txt") from error
-        filled = [line for line in lines if line]
-    _refuse_gaps(path, [bool(line) for line in lines])
-    return [line[1:-1].replace('""', '"') if line[0] == line[-1] == '"' else line for line in filled]
+    try:
+        rows = list(csv.reader(io.StringIO(text), strict=True))
+    except csv.Error as error:
+        raise UserError(f"{path} has unbalanced quotation marks; for one report a line, use a .txt") from error
+    filled = [cells == [""] or any(map(str.strip, cells)) for cells in rows]  # pandas writes an empty report as ""
+    _refuse_gaps(path, filled)
+    return [",".join(cells).strip() for cells in compress(rows, filled)]
 
 
 def _refuse_gaps(path: Path, filled: list[bool]) -> None:
@@ -109,16 +107,6 @@ def _refuse_gaps(path: Path, filled: list[bool]) -> None:
 
 def _text(row: Row) -> str:
     return row["own"] if "own" in row else whole_report(row)
-
-
-def _row_ids(rows: _Reports | list[Row]) -> set[str] | None:
-    return None if isinstance(rows, _Reports) or "id" not in rows[0] else {row.get("id", "") for row in rows}
-
-
-def _share_studies(made: _Reports | list[Row], wanted: _Reports | list[Row]) -> bool:
-    if isinstance(made, _Reports) or isinstance(wanted, _Reports):
-        return False
-    return {_key(row, by_row=True) for row in made} == set(map(study_id, wanted))
 
 
 def _key(row: Row, by_row: bool) -> str:
@@ -148,8 +136,10 @@ def _predictions(path: Path, rows: list[Row]) -> _Reports:
     return _Reports([_text(row) for row in found.values()], list(found))
 
 
-def _references(rows: list[Row], by_row: bool) -> _Reports:
+def _references(rows: list[Row], predicted: set[str]) -> _Reports:
     """A manifest may spread a study over rows, with its report on one of them or on all."""
+    # Rows with both an id and a study id go by the study, unless the predictions plainly go by the id.
+    by_row = set(map(study_id, rows)) != predicted and {row.get("id") for row in rows} == predicted
     found: dict[str, str] = {}
     for row in rows:
         key, text = _key(row, by_row), _text(row)

@@ -41,7 +41,7 @@ class Row(dict[str, str]):
 
 
 class MissingColumn(UserError):
-    """No header names the required columns."""
+    """No line of a CSV file names the required columns."""
 
 
 def read_text(path: Path) -> str:
@@ -160,10 +160,13 @@ def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
     return found
 
 
-def _missing_column(where: str, columns: Columns, required: Sequence[str], found: Mapping[str, int]) -> MissingColumn:
+def _lacking(columns: Columns, required: Sequence[str], found: Mapping[str, int]) -> str | None:
+    """What is wrong with a header, if anything."""
+    if found and all(name in found for name in required):
+        return None
     name = next((name for name in required if name not in found), next(iter(columns)))
     others = f" (or {', '.join(columns[name][:4])})" if columns[name] else ""
-    return MissingColumn(f"{where} has no column named {name}{others}; add or rename it")
+    return f"has no column named {name}{others}; add or rename it"
 
 
 def _find_header(path: Path, head: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -181,8 +184,8 @@ def _find_header(path: Path, head: list[str], columns: Columns, required: Sequen
 
     number, delimiter, header = max(candidates, key=merit)
     found = _positions(header, columns)
-    if not found or any(name not in found for name in required):
-        raise _missing_column(str(path), columns, required, found)
+    if fault := _lacking(columns, required, found):
+        raise MissingColumn(f"{path} {fault}")
     names = [plain_name(cell) for cell in header]
     for position in found.values():
         if names.count(names[position]) > 1:
@@ -238,10 +241,10 @@ def _json_rows(
 def json_row(record: object, columns: Columns, required: Sequence[str], where: str) -> Row:
     """A JSON object as a row, its keys matched as headers are."""
     if not isinstance(record, dict):
-        raise UserError(f"{where} must be a JSON object with the keys {', '.join(required or columns)}")
+        raise UserError(f"{where} must be a JSON object with named fields")
     found = _positions(list(record), columns)
-    if any(name not in found for name in required):
-        raise _missing_column(where, columns, required, found)
+    if fault := _lacking(columns, required, found):
+        raise UserError(f"{where} {fault}")
     values = list(record.values())
     row = Row({name: _json_cell(values[position]) for name, position in found.items()})
     row.where = where
