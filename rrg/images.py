@@ -168,7 +168,7 @@ def open_tiff(data: bytes) -> Image.Image:
         page = tiff.pages.first
         check_size(page.imagewidth, page.imagelength)
         check_bytes(max(page.size, math.prod(page.chunks)) * page.bitspersample // 8)
-        if page.imagedepth > 1 or any(not other.keyframe.is_reduced for other in tiff.pages[1:]):
+        if page.imagedepth > 1 or not all(getattr(other, "is_reduced", False) for other in tiff.pages[1:]):
             raise UserError(SEVERAL_FRAMES)
         extents = list(zip(page.dataoffsets, page.databytecounts, strict=True))
         if len(extents) < math.prod(page.chunked) or not all(0 < count <= len(data) - at for at, count in extents):

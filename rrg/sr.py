@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rrg import dicom
 from rrg.errors import UserError
@@ -91,7 +91,7 @@ def content(text: str, images: Sequence[Dataset], model_id: str, settings: str, 
         return sr.TextContentItem(sr.CodedConcept(code, "DCM", meaning), value, relationship)
 
     source = sr.CodedConcept("121112", "DCM", "Source of Measurement")
-    root = sr.ContainerContentItem(sr.CodedConcept("18748-4", "LN", "Diagnostic Imaging Report"), False)
+    root: Any = sr.ContainerContentItem(sr.CodedConcept("18748-4", "LN", "Diagnostic Imaging Report"), False)
     root.ContentSequence = [
         item("111001", "Algorithm Name", ALGORITHM, "HAS OBS CONTEXT"),
         item("111003", "Algorithm Version", model_id, "HAS OBS CONTEXT"),

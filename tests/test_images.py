@@ -99,6 +99,14 @@ def test_a_four_bit_tiff_is_stretched():
     assert distance(read_image(retagged(data, ImageWidth=32, BitsPerSample=4), SMALL).pixels, values * 17) == 0
 
 
+def test_a_thumbnail_in_a_tiff_is_not_a_second_frame():
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file) as writer:
+        writer.write(GREY)
+        writer.write(GREY[::4, ::4], subfiletype=1)
+    assert distance(read_image(file.getvalue(), SMALL).pixels, EXPECTED) == 0
+
+
 def test_eight_bit_images_are_not_stretched_or_equalised():
     assert read_image(saved(GREY // 2), Preprocessing(size=32, equalize=True)).pixels.max() <= 127
 

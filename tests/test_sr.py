@@ -120,7 +120,7 @@ def orthanc(tmp_path):
         port = probe.getsockname()[1]
     config = {
         "HttpPort": port,
-        "HttpBindAddresses": ["127.0.0.1"],
+        "HttpBindAddresses": ["127.0.0.1"],  # older versions ignore this, and rely on the next line
         "RemoteAccessAllowed": False,
         "DicomServerEnabled": False,
         "StorageDirectory": str(tmp_path / "archive"),
