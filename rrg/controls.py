@@ -1,0 +1,150 @@
+"""What can be scored without looking at the image, and whether a model does better."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from rrg.clinical import example_scores, micro_f1
+from rrg.labels import NO_FINDING
+from rrg.metrics import bleu
+from rrg.scoring import Report, Row, Scored, Scorer, average, interval
+from rrg.steering import direction, watched
+from rrg.text import sentences
+
+TRAINING_SAMPLE = 2000  # reports from which a fixed one is built
+FREQUENT_SENTENCES = 100  # the candidates for BLEU-1
+LABELLED_SENTENCES = 3000  # searched for one that states each finding
+SHUFFLES = 5
+
+Item = TypeVar("Item")
+Sentence = tuple[str, ...]
+Merit = Callable[[list[Report]], np.ndarray]  # what each report would score as the answer to every training study
+
+
+def training_sample(items: Sequence[Item]) -> list[Item]:
+    return [items[index] for index in np.random.default_rng(0).permutation(len(items))[:TRAINING_SAMPLE]]
+
+
+def fixed_reports(training: Sequence[Report], findings: Callable[[Sequence[Report]], np.ndarray]) -> dict[str, Report]:
+    """The best single report for bleu1, made of training sentences; and for each clinical score, if another is better.
+
+    `findings` gives the positive observations of reports.
+    """
+    counts = Counter(sentence for report in training for sentence in sentences(report.tokens))
+    frequent = [sentence for sentence, _ in counts.most_common(LABELLED_SENTENCES)] or [()]
+    best = {"bleu1": _climb(frequent[:FREQUENT_SENTENCES], _bleu1_merit(training))}
+
+    commonest: dict[bytes, Sentence] = {}  # for each set of findings
+    for sentence, stated in zip(frequent, findings([_joined([one]) for one in frequent]), strict=True):
+        if stated.sum() <= 2:
+            commonest.setdefault(stated.tobytes(), sentence)
+    true = findings(training)
+
+    def f1(reports: list[Report]) -> np.ndarray:
+        return np.array([example_scores(*np.broadcast_arrays(row, true))["f1"].mean() for row in findings(reports)])
+
+    def abnormal_f1(reports: list[Report]) -> np.ndarray:
+        rows = findings(reports)[:, :NO_FINDING]
+        return np.array([micro_f1(*np.broadcast_arrays(row, true[:, :NO_FINDING])) for row in rows])
+
+    for name, merit in (("abnormal_f1", abnormal_f1), ("f1", f1)):
+        report = _climb(list(commonest.values()) or frequent[:1], merit)
+        if merit([report])[0] > merit(list(best.values())).max():
+            best[name] = report
+    return best
+
+
+def _climb(candidates: list[Sentence], merit: Merit) -> Report:
+    """Add the sentence that gains most, or else drop or exchange one, until nothing gains."""
+    chosen: list[Sentence] = []
+    best = -np.inf
+    while True:
+        unused = [sentence for sentence in candidates if sentence not in chosen]
+        shorter = [chosen[:index] + chosen[index + 1 :] for index in range(len(chosen))]
+        additions = [[*chosen, sentence] for sentence in unused]
+        changes = [*filter(None, shorter), *([*rest, sentence] for rest in shorter for sentence in unused)]
+        for moves in filter(None, (additions, changes)):
+            merits = merit([_joined(move) for move in moves])
+            if merits.max() > best:
+                chosen, best = moves[merits.argmax()], merits.max()
+                break
+        else:
+            return _joined(chosen)
+
+
+def _joined(chosen: Sequence[Sentence]) -> Report:
+    return Report.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
+
+
+def _bleu1_merit(training: Sequence[Report]) -> Merit:
+    # A word's k-th use in a report is matched by every reference that uses the word k times or more.
+    matching = Counter(use for report in training for use in _uses(report))
+    reference_length = matching.total()
+
+    def merit(reports: list[Report]) -> np.ndarray:
+        matches = [sum(matching[use] for use in _uses(report)) for report in reports]
+        lengths = [len(report.tokens) * len(training) for report in reports]
+        return bleu(np.column_stack([matches, lengths, [reference_length] * len(reports)]))[:, 0]
+
+    return merit
+
+
+def _uses(report: Report) -> list[tuple[str, int]]:
+    return [(word, k) for word, count in Counter(report.tokens).items() for k in range(count)]
+
+
+def derangement(count: int, seed: int) -> np.ndarray:
+    """A permutation that leaves nothing in its place, for two items or more."""
+    cycle = np.random.default_rng(seed).permutation(count)
+    return np.roll(cycle, 1)[cycle.argsort()]
+
+
+def shuffled(reports: Sequence[Report], scorer: Scorer, shuffles: int) -> Scored:
+    """The scores on other studies' images. A report depends on its image alone, so moving the reports will do."""
+    orders = (derangement(len(reports), seed) for seed in range(shuffles))
+    return average([scorer([reports[index] for index in order], skip_meteor=True) for order in orders])
+
+
+def compare(
+    preferences: Sequence[dict[str, float]], grid: Sequence[Scored], shuffles: Sequence[Scored], fixed: Sequence[Scored]
+) -> list[Row]:
+    """The model's lead over each blind control on each watched score, at the grid's best corner for that score."""
+    weights = np.array([list(preference.values()) for preference in preferences])
+    corners = sorted(set(weights.argmax(0).tolist()))
+    found = []
+    for name in watched(list(preferences[0])):
+        sign = direction(name)
+        corner = max(corners, key=lambda index: sign * grid[index].scores[name])
+        strongest = max(fixed, key=lambda control: sign * control.scores[name])
+        for kind, control in (("fixed_reports", strongest), ("shuffled_images", shuffles[corner])):
+            low, high = interval(_lead(name, grid[corner].resampled, control.resampled))
+            found.append(
+                {
+                    "score": name,
+                    "preference": preferences[corner],
+                    "control": kind,
+                    "model_score": grid[corner].scores[name],
+                    "control_score": control.scores[name],
+                    "lead": float(_lead(name, grid[corner].scores, control.scores)),
+                    "interval": [low, high],
+                    "beaten": low > 0,
+                }
+            )
+    return found
+
+
+def _lead(name: str, ours: Row, theirs: Row) -> np.ndarray:
+    """Rounded, as the mean of equal scores may differ from them in the last digit. Adding 0 turns -0 into 0."""
+    return np.round(direction(name) * (ours[name] - theirs[name]), 12) + 0
+
+
+def blind_warnings(comparisons: Sequence[Row]) -> list[str]:
+    names = {"fixed_reports": "a fixed report that ignores the image", "shuffled_images": "itself on shuffled images"}
+    return [
+        f"on {one['score']} the model does not beat {names[one['control']]}: {one['model_score']:.3f} against "
+        f"{one['control_score']:.3f} (95% interval of its lead: {one['interval'][0]:+.3f} to {one['interval'][1]:+.3f})"
+        for one in comparisons
+        if not one["beaten"]
+    ]
