@@ -59,7 +59,7 @@ def test_pickled_code_is_refused_and_not_run(tmp_path, write):
     [
         (lambda path: None, "No such file"),
         (lambda path: path.mkdir(), "Is a directory"),
-        (lambda path: path.write_text("<html>Sign in</html>"), "not a weights file"),
+        (lambda path: path.write_text("<html>Sign in</html>"), "not a plain weights file"),
         (lambda path: torch.save([torch.ones(1)], path), "holds a list"),
     ],
 )
