@@ -2,19 +2,17 @@
 
 import gzip
 import http.client
-import os
-import shutil
 import tarfile
 import urllib.error
 import urllib.request
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from tqdm import tqdm
 
 from rrg.errors import UserError, first_line, log
+from rrg.files import atomic_folder
 from rrg.limits import MAX_IMAGE_BYTES
 
 OPEN_I = "https://openi.nlm.nih.gov/imgs/collections"
@@ -138,18 +136,3 @@ def unpack(archive: Path) -> Path:
                 (scratch / name).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / name).write_bytes(content)
     return folder
-
-
-@contextmanager
-def atomic_folder(folder: Path) -> Iterator[Path]:
-    """Yield a scratch folder, which becomes `folder` only if the block ends well."""
-    folder = folder.resolve()
-    scratch = folder.with_name(f".{folder.name}.{os.getpid()}.tmp")
-    try:
-        scratch.mkdir(parents=True)
-        yield scratch
-        scratch.replace(folder)
-    except OSError as error:
-        raise UserError(f"cannot write {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)

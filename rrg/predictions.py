@@ -11,7 +11,7 @@ from rrg.datasets import IMAGE_COLUMNS, MANIFEST_COLUMNS, study_id, whole_report
 from rrg.errors import UserError, log
 from rrg.limits import MAX_REPORT_CHARS
 from rrg.studies import first_few
-from rrg.tables import Columns, MissingColumn, Row, read_rows, read_text
+from rrg.tables import Columns, MissingColumn, Row, read_rows, read_text, tidy
 
 _SHARED: Columns = {
     "report": ("reports", "report_text", "text"),
@@ -67,7 +67,7 @@ def _read(path: Path, columns: Columns) -> _Reports | list[Row]:
     """Rows if they have ids, else just the texts."""
     if path.name.lower().endswith((".txt", ".txt.gz")):
         text = read_text(path)
-        return _Reports(text.removesuffix("\n").split("\n") if text else [])
+        return _Reports([tidy(line) for line in text.removesuffix("\n").split("\n")] if text else [])
     try:
         rows = list(read_rows(path, columns, keep_empty=True))
     except MissingColumn:
@@ -93,7 +93,7 @@ def _headerless(path: Path) -> list[str]:
         raise UserError(f"{path} has unbalanced quotation marks; for one report a line, use a .txt") from error
     filled = [cells == [""] or any(map(str.strip, cells)) for cells in rows]  # pandas writes an empty report as ""
     _refuse_gaps(path, filled)
-    return [",".join(cells).strip() for cells in compress(rows, filled)]
+    return [tidy(",".join(cells)) for cells in compress(rows, filled)]
 
 
 def _refuse_gaps(path: Path, filled: list[bool]) -> None:

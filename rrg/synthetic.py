@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from rrg.download import atomic_folder
 from rrg.errors import UserError
-from rrg.files import write_json
+from rrg.files import atomic_folder, write_json
 from rrg.studies import SPLITS
 
 MARKER = "synthetic"  # a key of annotation.json, so that it stays with the file wherever that is copied

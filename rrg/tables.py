@@ -85,6 +85,11 @@ def plain_name(header: str) -> str:
     return re.sub(r"[\W_]+", "", header).lower()
 
 
+def tidy(text: str) -> str:
+    """Trim, and make plain the no-break spaces that come with text pasted from a browser or a word processor."""
+    return text.replace("\xa0", " ").strip()
+
+
 def _inert(cell: object) -> object:
     if isinstance(cell, str) and not _NUMBER.fullmatch(cell):
         runs = cell.startswith(_FORMULA_START) or cell.lstrip().startswith(_FORMULA_START)
@@ -219,7 +224,7 @@ def _csv_rows(path: Path, head: list[str], rest: TextIO, columns: Columns, requi
 
 def _cell(text: str) -> str:
     """Trim, and undo the marks that keep a spreadsheet from interpreting text: ="007" and '007."""
-    text = text.strip()
+    text = tidy(text)
     if text.startswith(("=", "'")) and (marked := _SPREADSHEET_TEXT.fullmatch(text)):
         return marked[1] or marked[2] or ""
     return text
@@ -253,7 +258,7 @@ def json_row(record: object, columns: Columns, required: Sequence[str], where: s
 
 def _json_cell(value: object) -> str:
     if value is None or isinstance(value, str):
-        return (value or "").strip()
+        return tidy(value or "")
     return json.dumps(value, ensure_ascii=False)
 
 
