@@ -78,8 +78,10 @@ class RadCliQ:
 
 
 def bleu2(hypothesis: str, reference: str) -> float:
+    """Sentence BLEU-2 as RadCliQ takes it from fast_bleu, where no shared bigram counts as a tenth of one."""
     first, second = (text.lower().replace(".", " .").split() for text in (hypothesis, reference))
-    return float(bleu(bleu_counts(first, second, order=2))[1])
+    words, bigrams, word_count, bigram_count, reference_length = bleu_counts(first, second, order=2)
+    return float(bleu([words, bigrams or 0.1, word_count, max(1, bigram_count), reference_length])[1]) if words else 0.0
 
 
 class RadGraphF1:

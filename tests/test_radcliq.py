@@ -39,7 +39,7 @@ def test_the_composite_matches_the_official_outputs(official, version):
 
 
 def test_bleu2_matches_the_official_input(official):
-    scores = list(map(bleu2, official["report"], official["reference"]))
+    scores = np.array(list(map(bleu2, official["report"], official["reference"])))
     assert scores == pytest.approx(official["bleu_score"], abs=1e-6)
 
 
