@@ -361,9 +361,9 @@ class MPO(nn.Module):
     @torch.no_grad()
     def generate(self, inputs: Tensor, preferences: Sequence[Sequence[float]], beam: int = 3) -> list[list[Hypothesis]]:
         """The report of each image at each preference, by beam search. An image is encoded once for all of them."""
-        weights = torch.tensor(preferences, dtype=torch.float32, device=self.device).expand(len(inputs), -1, -1)
-        stepper = _Stepper(self, self.encode(self.features(inputs.to(self.device)), weights))
-        return beam_search(stepper, len(inputs), len(preferences), beam, self.config.max_length)
+        return beam_search(
+            Stepper(self, inputs, preferences), len(inputs), len(preferences), beam, self.config.max_length
+        )
 
     def save(self, path: str | Path) -> None:
         description = {"format": CHECKPOINT_FORMAT, "config": asdict(self.config), "origin": self.origin}
@@ -383,9 +383,12 @@ class MPO(nn.Module):
         return model.eval()
 
 
-class _Stepper:
-    def __init__(self, model: MPO, memory: Memory) -> None:
-        self.model, self.memory = model, memory
+class Stepper:
+    """rrg.search.Stepper, under PyTorch."""
+
+    def __init__(self, model: MPO, inputs: Tensor, preferences: Sequence[Sequence[float]]) -> None:
+        weights = torch.tensor(preferences, dtype=torch.float32, device=model.device).expand(len(inputs), -1, -1)
+        self.model, self.memory = model, model.encode(model.features(inputs.to(model.device)), weights)
         self.cache: Cache = []
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

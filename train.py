@@ -52,7 +52,7 @@ from rrg.backbones import find_backbone
 from rrg.datasets import load_dataset
 from rrg.errors import UserError, log
 from rrg.features import cache_features
-from rrg.loader import Loader, pixel_reader, read_ahead, shuffled_batches
+from rrg.loader import Loader, pixel_reader, shuffled_batches
 from rrg.metrics import bleu, bleu_counts
 from rrg.monitor import Monitor
 from rrg.ranks import Ranks, join_ranks
@@ -62,6 +62,7 @@ from rrg.runs import StageFolder, locked
 from rrg.studies import Dataset, Study
 from rrg.tensors import read_description
 from rrg.text import END, Vocabulary, default_protocol, reference_tokens, tokenize
+from rrg.threads import read_ahead
 
 IGNORED = -100  # pads the targets of Eq. 7
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected

@@ -1,1 +1,22 @@
-"""Preference-steered chest X-ray report drafting. The output is a draft for a radiologist, never a diagnosis."""
+"""Preference-steered chest X-ray report drafting. The output is a draft for a radiologist, never a diagnosis.
+
+The names here are the Python interface that later releases keep. The modules of this package are internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from rrg.errors import UserError
+
+if TYPE_CHECKING:
+    from rrg.reporter import Report, Reporter
+
+__all__ = ["Report", "Reporter", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import onnxruntime on first use: training does without it."""
+    if name in __all__:
+        from rrg import reporter
+
+        return getattr(reporter, name)
+    raise AttributeError(f"module 'rrg' has no attribute {name!r}")

@@ -1,6 +1,7 @@
 """Atomic writes: a reader sees the old file or the new one, whenever the writer dies."""
 
 import ctypes
+import glob
 import hashlib
 import json
 import os
@@ -34,9 +35,10 @@ def atomic(path: Path) -> Iterator[Path]:
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the place of the folder `path` only if the block ends well."""
     path = path.resolve()
-    scratch = path.with_name(f".{path.name}.new")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.new")
     try:
-        shutil.rmtree(scratch, ignore_errors=True)  # left by a writer that was killed
+        for abandoned in path.parent.glob(f".{glob.escape(path.name)}.*.new"):  # by a writer that was killed
+            shutil.rmtree(abandoned, ignore_errors=True)
         scratch.mkdir(parents=True)
         yield scratch
         for file in filter(Path.is_file, scratch.rglob("*")):

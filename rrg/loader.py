@@ -1,38 +1,16 @@
 """Studies to batches of model inputs, read ahead on threads. An unreadable study is skipped, counted and named."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 
 from rrg.errors import UserError, log
 from rrg.images import Preprocessing
 from rrg.studies import Study
+from rrg.threads import read_ahead
 from rrg.views import read_views
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 Reader = Callable[[int], np.ndarray]  # a study's index to its pixels [V, size, size] or its features [S, channels]
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """`map`, a few items ahead. Threads do, as decoding an image releases the GIL."""
-    workers = min(cores(), 8)
-    with ThreadPoolExecutor(workers) as pool:
-        pending: deque[Future[Result]] = deque()
-        for item in items:
-            pending.append(pool.submit(read, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def pixel_reader(studies: Sequence[Study], views: int, preprocessing: Preprocessing) -> Reader:

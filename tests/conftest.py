@@ -1,7 +1,11 @@
+import logging
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from rrg import synthetic
+from rrg.errors import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -16,3 +20,31 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the public data folder ../shared/data is absent")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def plain_logger():
+    """A command line takes the logger over for good; give it back to pytest."""
+    yield
+    log.handlers, log.propagate = [], True
+    log.setLevel(logging.NOTSET)
+
+
+@pytest.fixture(scope="session")
+def drawings(tmp_path_factory):
+    """A synthetic set of 28 training, 4 validation and 8 test studies."""
+    folder = tmp_path_factory.mktemp("drawings") / "data"
+    synthetic.generate(folder, studies=40, size=48)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def exported(tmp_path_factory):
+    """The exported folder of a random two-view model, and that model."""
+    import export
+    from tiny import succeed, tiny_model
+
+    folder, model = tmp_path_factory.mktemp("exported"), tiny_model(views=2)
+    model.save(folder / "checkpoint.safetensors")
+    succeed(export, f"--run {folder}/checkpoint.safetensors --out {folder}/model")
+    return folder / "model", model

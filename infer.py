@@ -1,0 +1,191 @@
+"""Draft chest X-ray reports with an exported model, under onnxruntime and without PyTorch.
+
+    python infer.py img.png --pref 0.5,0.5
+    python infer.py frontal.dcm lateral.dcm --pref f1=1 --format sr --out reports/
+    python infer.py studies/ --pref 0.5,0.5 > reports.jsonl
+
+The text is an unverified draft for a radiologist, never a diagnosis.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+import click
+from PIL import Image
+
+import rrg
+from rrg.cli import PATH, Command, beam_option, device_option, pref_option
+from rrg.errors import UserError, log
+from rrg.exported import default_folder, read_description
+from rrg.files import write_bytes
+from rrg.preference import parse_all
+from rrg.studies import Study
+from rrg.threads import read_ahead
+
+if TYPE_CHECKING:
+    from rrg import Report, Reporter
+    from rrg.views import Views
+
+MANIFESTS = (".csv", ".tsv", ".jsonl")
+DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
+
+
+@click.command(cls=Command)
+@click.argument("images", nargs=-1, required=True, type=PATH)
+@pref_option
+@click.option("--model", type=PATH, help="The exported model.  [default: $MPO_MODEL, or model]")
+@device_option
+@beam_option
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "fhir", "sr"]),
+    help="json and fhir print one object a line; sr writes DICOM files to --out.  [default: text; json for a batch]",
+)
+@click.option("--out", type=PATH, help="The folder for --format sr.")
+@click.option("--save-input", type=PATH, help="A folder for the 8-bit grey pictures that the model saw.")
+@click.option("--batch-size", type=click.IntRange(1, 256), default=8, help="Studies decoded together in a batch.")
+def main(
+    images: tuple[Path, ...],
+    prefs: tuple[str, ...],
+    model: Path | None,
+    device: str,
+    beam: int,
+    form: str | None,
+    out: Path | None,
+    save_input: Path | None,
+    batch_size: int,
+) -> None:
+    """Draft a report on IMAGES: the one or two views of a study, or a folder or manifest of many studies."""
+    if (form == "sr") != (out is not None):
+        raise UserError("--format sr and --out FOLDER go together; other formats are printed")
+    for image in images:
+        if not image.exists():
+            raise UserError(f"there is no file {image}; give an image, a folder or a manifest")
+    is_batch = any(path.is_dir() or path.suffix.lower() in MANIFESTS for path in images)
+    if is_batch and len(images) > 1:
+        raise UserError("a folder or a manifest stands alone; give one of them, or the views of one study")
+
+    folder = model or default_folder()
+    description = read_description(folder)
+    weights = parse_all(prefs, description.objectives)
+    output = Output(form or ("json" if is_batch else "text"), out, save_input, is_batch, len(weights) > 1)
+    if is_batch:
+        studies = list_studies(images[0], description.views)
+        report_on_batch(rrg.Reporter(folder, device=device, beam=beam), studies, weights, batch_size, output)
+    else:
+        from rrg.views import read_views
+
+        study = Study(images[0].stem, tuple(map(str, images)), report="")
+        views = read_views(study.images, description.views, description.preprocessing)
+        (reports,) = rrg.Reporter(folder, device=device, beam=beam)._draft([views], weights)
+        output.write(study, views, reports)
+        for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
+            log.warning(warning)
+        log.info(DRAFT)
+
+
+def list_studies(source: Path, views: int) -> list[Study]:
+    from rrg.datasets import read_image_manifest
+    from rrg.folders import find_studies
+
+    studies = list(find_studies(source, views) if source.is_dir() else read_image_manifest(source))
+    if not studies:
+        raise UserError(f"there is no image in {source}; give PNG, JPEG, TIFF or DICOM files")
+    return studies
+
+
+def report_on_batch(
+    reporter: Reporter, studies: Sequence[Study], weights: Sequence[tuple[float, ...]], size: int, output: Output
+) -> None:
+    """Stream the results in the order of the studies. One that fails gives an error record, and the rest go on."""
+    from tqdm import tqdm
+
+    def read(study: Study) -> tuple[Study, Views | UserError]:
+        try:
+            return study, reporter._read(study.images)
+        except UserError as error:
+            return study, error
+
+    for caveat in reporter._caveats:
+        log.warning(caveat)
+    log.info(DRAFT)
+    failures = 0
+    with tqdm(total=len(studies), unit="study", disable=None) as progress:
+        for batch in batched(read_ahead(read, studies), size):
+            readable = [views for _, views in batch if not isinstance(views, UserError)]
+            drafts = iter(reporter._draft(readable, weights) if readable else ())
+            for study, views in batch:
+                try:
+                    if isinstance(views, UserError):
+                        raise views
+                    output.write(study, views, next(drafts))
+                except UserError as error:
+                    failures += 1
+                    output.write_error(study, error)
+            sys.stdout.flush()
+            progress.update(len(batch))
+    if failures:
+        raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
+    log.info("reported on %d studies", len(studies))
+
+
+def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+@dataclass(frozen=True)
+class Output:
+    """Results go to stdout. Paths and ids may identify a patient, so they appear there and never in a notice."""
+
+    form: str
+    sr_folder: Path | None
+    input_folder: Path | None
+    is_batch: bool
+    several_preferences: bool
+
+    def write(self, study: Study, views: Views, reports: Sequence[Report]) -> None:
+        if self.input_folder:
+            for number, pixels in enumerate(views.pixels, start=1):
+                Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+                write_bytes(self.input_folder / f"{quote(study.id, safe='')}-{number}.png", png.getvalue())
+        for report in reports:
+            print(self.render(study, views, report))
+
+    def write_error(self, study: Study, error: UserError) -> None:
+        record = {"id": study.id, "images": study.images, "error": str(error)}
+        print(f"{study.id}: error: {error}" if self.form == "text" else json.dumps(record))
+
+    def render(self, study: Study, views: Views, report: Report) -> str:
+        if self.form == "text":
+            weights = ", ".join(f"{name}={weight:.3g}" for name, weight in report.preference.items())
+            line = f"[{weights}] " * self.several_preferences + report.report
+            return "\n  warning: ".join([f"{study.id}: {line}", *report.warnings]) if self.is_batch else line
+
+        about: dict[str, Any] = {"model_id": report.model["id"], "model_hash": report.model["hash"]}
+        about |= {"preference": report.preference, "warnings": report.warnings}
+        if self.form == "fhir":
+            from rrg.fhir import diagnostic_report
+
+            return json.dumps(diagnostic_report(report.report, views.headers, **about))
+        record = {"id": study.id, "images": [study.images[index] for index in views.order]} | asdict(report)
+        if self.sr_folder:
+            from rrg.sr import structured_report, write_sr
+
+            record["sr"] = str(write_sr(structured_report(report.report, views.headers, **about), self.sr_folder))
+        return json.dumps(record)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+"""An exported model's folder: its files, their checksums and the description in model.json."""
+
+import hashlib
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rrg.errors import UserError
+from rrg.files import read_versioned_json, sha256, with_tuples, write_text
+from rrg.images import Preprocessing
+
+EXPORT_FORMAT = 1
+ENCODER, DECODER, WHOLE = "encoder.onnx", "decoder.onnx", "report.onnx"
+DESCRIPTION, CHECKSUMS, CARD = "model.json", "SHA256SUMS", "MODEL_CARD.md"
+TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED = "test_input.png", "test_pixels.bin", "test_expected.json"
+FILES = (ENCODER, DECODER, WHOLE, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED)
+
+
+@dataclass(frozen=True)
+class Description:
+    id: str
+    precision: str
+    objectives: tuple[str, ...]
+    views: int
+    preprocessing: Preprocessing
+    max_length: int
+    beam: int  # of the search inside report.onnx
+    synthetic: bool  # trained on drawings, so meaningless on a radiograph
+    training: dict[str, Any]
+    vocabulary: tuple[str, ...]  # the tokens of ids 1, 2, ...
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": EXPORT_FORMAT} | asdict(self)
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("MPO_MODEL") or "model")
+
+
+def read_description(folder: Path) -> Description:
+    if not (folder / DESCRIPTION).is_file():
+        raise UserError(
+            f"there is no exported model in {folder} ({DESCRIPTION} is missing); "
+            "make one with export.py or `make demo`, or point --model or MPO_MODEL at one"
+        )
+    fields = with_tuples(read_versioned_json(folder / DESCRIPTION, EXPORT_FORMAT))
+    del fields["format"]
+    try:
+        return Description(**fields | {"preprocessing": Preprocessing(**with_tuples(fields["preprocessing"]))})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder / DESCRIPTION} has been altered; copy the model again") from error
+
+
+def write_checksums(folder: Path) -> None:
+    write_text(folder / CHECKSUMS, "".join(f"{sha256(folder / name)}  {name}\n" for name in FILES))
+
+
+def verify(folder: Path) -> str:
+    """Check the files that inference reads, and return the model's hash: the SHA-256 of its checksum list."""
+    for name in (CHECKSUMS, ENCODER, DECODER):
+        if not (folder / name).is_file():
+            raise UserError(f"{folder / name} is missing; copy the whole model folder again")
+    listing = (folder / CHECKSUMS).read_bytes()
+    for name in (DESCRIPTION, ENCODER, DECODER):
+        if f"{sha256(folder / name)}  {name}".encode() not in listing:
+            raise UserError(f"{folder / name} does not match its checksum: it is half copied or altered; copy it again")
+    return hashlib.sha256(listing).hexdigest()
+
+
+def check_replaceable(folder: Path, synthetic: bool) -> None:
+    """An export replaces the whole folder, so that must hold nothing but an export, and a demo never a real one."""
+    if not folder.exists():
+        return
+    if others := sorted({path.name for path in folder.iterdir()} - {*FILES, CHECKSUMS}):
+        raise UserError(f"{folder} holds {others[0]}, which is no part of an export; move it, or choose another --out")
+    if synthetic and any(folder.iterdir()) and not read_description(folder).synthetic:
+        raise UserError(f"{folder} holds a real model, which a synthetic one never replaces; choose another --out")

@@ -1,0 +1,96 @@
+"""The fp16 and int8 forms of the exported graphs, and how well int8's reports agree with fp32's."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+from tqdm import tqdm
+
+from rrg.clinical import clinical_scores, positives
+from rrg.errors import log
+from rrg.exported import Description
+from rrg.labelers import load_labeler
+from rrg.loader import Loader
+from rrg.metrics import bleu, bleu_counts
+from rrg.preference import grid
+from rrg.runner import Runner
+from rrg.text import Vocabulary, tokenize
+
+SCORE_TOLERANCE = 0.01
+
+
+def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """The tensors between the graphs become fp16; what the host gives and gets stays fp32."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    with _quietly():
+        half = convert_float_to_float16(
+            graph, keep_io_types=["preference", "log_probs"], op_block_list=["LogSoftmax", "TopK", "Range", "Resize"]
+        )
+    OnnxModel(half).topological_sort()
+    return half
+
+
+def to_int8(
+    encoder: onnx.ModelProto, decoder: onnx.ModelProto, pixels: np.ndarray, objectives: int
+) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    from onnxruntime import quantization as q
+
+    class Calibration(q.CalibrationDataReader):
+        def __init__(self) -> None:
+            preference = np.full((1, 1, objectives), 1 / objectives, np.float32)
+            self.feeds = iter([{"pixels": study[None], "preference": preference} for study in pixels])
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    nodes = list(encoder.graph.node)
+    return encoder, decoder
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """onnxruntime's tools advise through the root logger."""
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def agreement(
+    exact: Runner, rounded: Runner, loader: Loader, description: Description, cleaning: str
+) -> dict[str, float]:
+    """Compare the two models' reports on validation studies, pooled over the corners and the middle preferences."""
+    vocabulary, labeler = Vocabulary(description.vocabulary), load_labeler("rules")
+    weights = np.array(grid(len(description.objectives), 0.5))
+    references: list[list[str]] = []
+    reports: dict[str, list[list[str]]] = {"fp32": [], "int8": []}
+    for indices, pixels in tqdm(
+        loader.in_order(8), "comparing", -(-len(loader.studies) // 8), leave=False, disable=None
+    ):
+        references += [tokenize(loader.studies[index].report, cleaning) for index in indices for _ in weights]
+        for written, graphs in zip(reports.values(), (exact, rounded), strict=True):
+            found = graphs.generate(pixels, weights, description.beam, description.max_length)
+            written += [vocabulary.decode(hypothesis.ids) for row in found for hypothesis in row]
+
+    def findings(texts: list[list[str]]) -> np.ndarray:
+        return positives(labeler([" ".join(tokens) for tokens in texts]))
+
+    same = np.mean([a == b for a, b in zip(*reports.values(), strict=True)])
+    checks = {
+        f"share of int8 reports equal to fp32's, on {len(references) // len(weights)} validation studies": float(same)
+    }
+    for precision, written in reports.items():
+        counts = sum(bleu_counts(*pair, order=1) for pair in zip(written, references, strict=True))
+        checks[f"BLEU-1, {precision}"] = float(bleu(counts)[0])
+        checks[f"F1 (rules), {precision}"] = clinical_scores(findings(written), findings(references))["f1"]
+    for score in ("BLEU-1", "F1 (rules)"):
+        if abs(change := checks[f"{score}, int8"] - checks[f"{score}, fp32"]) > SCORE_TOLERANCE:
+            log.warning("int8 moves %s by %+.3f on validation; prefer --precision fp32 for this model", score, change)
+    return checks
