@@ -22,10 +22,20 @@ from click.core import ParameterSource
 from rrg import controls, preference
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
 from rrg.errors import UserError, log
-from rrg.files import sha256, write_json
+from rrg.files import sha256, write_bytes, write_json
 from rrg.labelers import LABELERS, load_labeler
 from rrg.labels import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.results import RESULTS_FORMAT, Results, check_comparable, conditions, file_tables, read_results, run_tables
+from rrg.loader import Loader, Reader, pixel_reader
+from rrg.results import (
+    RESULTS_FORMAT,
+    Results,
+    check_comparable,
+    conditions,
+    evaluation_folder,
+    file_tables,
+    read_results,
+    run_tables,
+)
 from rrg.rewards import external_reward
 from rrg.runs import StageFolder, find_checkpoint
 from rrg.scoring import Method, Report, ReportMetric, Scorer
@@ -184,6 +194,8 @@ def evaluate_run(
     objectives, protocol = config.objectives, protocol or default_protocol(config.cleaning)
     weights = preference.parse_all(prefs, objectives) if prefs else preference.grid(len(objectives), grid)
     data = data or Path(settings["data"])
+    if not data.exists():  # or a missing synthetic set would be drawn afresh
+        raise UserError(f"the data set {data} does not exist; name its place with --data")
     dataset = load_dataset(settings["dataset"], data, views=config.views, sections=settings["sections"])
     if len(studies := dataset.splits[split]) < 2:
         raise UserError(f"the {split} split of {data} has fewer than two usable studies; choose another --split")
@@ -209,17 +221,21 @@ def evaluate_run(
         **method.description,
     }
     for name, other in others.items():
-        check_comparable(results, other, name, objectives)
-    out = out or (run if run.is_dir() else run.parent) / "evaluation" / split
+        check_comparable(results, other, name)
+    out = out or evaluation_folder(checkpoint, split)
     out.mkdir(parents=True, exist_ok=True)
 
     read, reports, before = decode(model.to(metrics.device), mle_model(checkpoint, model), studies, weights, beam)
     scorer = Scorer([reference(study) for study in read], method)
     training = [reference(study) for study in controls.training_sample(dataset.splits["train"])]
+    barred = set(model.vocabulary.decode(model.barred.nonzero().flatten().tolist()))
+    constants = controls.fixed_reports(training, scorer.findings, barred)
     preferences = [dict(zip(objectives, row, strict=True)) for row in weights]
     results |= {"studies": len(read), "skipped": len(studies) - len(read)}
-    results |= judge(scorer, preferences, reports, before, training)
-    save(out, results, others, read, scorer.references, reports)
+    results |= judge(scorer, preferences, reports, before, constants)
+    for name, other in others.items():
+        check_comparable(results, other, name)  # again, now that the number of readable studies is known
+    save(out, results, others, read, reports, scorer, pixel_reader(read, config.views, config.preprocessing))
     return results
 
 
@@ -246,8 +262,6 @@ def decode(
     """The readable studies, their reports at each preference, and the MLE model's. Each image is encoded once."""
     import torch
     from tqdm import tqdm
-
-    from rrg.loader import Loader, pixel_reader
 
     loader = Loader(studies, pixel_reader(studies, model.config.views, model.config.preprocessing))
     same_backbone = mle and all(map(torch.equal, *(one.extractor.state_dict().values() for one in (model, mle))))
@@ -287,7 +301,7 @@ def judge(
     preferences: list[dict[str, float]],
     reports: list[list[Report]],
     before: list[Report],
-    training: list[Report],
+    constants: dict[str, Report],
 ) -> Results:
     """Score the grid and the controls, and say whether the model earns its scores by looking at the image."""
     from tqdm import tqdm
@@ -297,7 +311,6 @@ def judge(
     for column in tqdm(reports, desc="scoring", unit="preference", disable=None):
         grid.append(scorer(column))
         shuffled.append(controls.shuffled(column, scorer, shuffles))
-    constants = controls.fixed_reports(training, scorer.findings)
     fixed = [scorer([report] * len(scorer.references)) for report in constants.values()]
 
     rows, shuffled_rows = (
@@ -328,10 +341,19 @@ def save(
     results: Results,
     others: dict[str, Results],
     studies: list[Study],
-    references: Sequence[Report],
     reports: list[list[Report]],
+    scorer: Scorer,
+    pixels: Reader,
 ) -> None:
     """Each file is replaced whole, and nothing else in the folder is touched."""
+    from rrg.page import Sample, page, sample_indices
+    from rrg.plot import pareto_png
+
+    references = scorer.references
+    samples = [
+        Sample(studies[index].id, pixels(index), references[index], [column[index] for column in reports])
+        for index in sample_indices(scorer.true)
+    ]
     preferences = [
         ",".join(f"{name}={weight:g}" for name, weight in row["preference"].items()) for row in results["grid"]
     ]
@@ -342,7 +364,9 @@ def save(
     )
     write_csv(out / "reports.csv", ("id", "preference", "prediction", "reference"), lines)
     write_json(out / "results.json", results)
-    log.info("wrote results.json and reports.csv to %s", out)
+    write_bytes(out / "pareto.png", plot := pareto_png(results, others))
+    write_bytes(out / "index.html", page(results, plot, samples, scorer).encode(errors="replace"))
+    log.info("wrote results.json, reports.csv, pareto.png and index.html to %s", out)
 
 
 if __name__ == "__main__":

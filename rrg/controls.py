@@ -1,7 +1,7 @@
 """What can be scored without looking at the image, and whether a model does better."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import TypeVar
 
 import numpy as np
@@ -10,7 +10,7 @@ from rrg.clinical import example_scores, micro_f1
 from rrg.labels import NO_FINDING
 from rrg.metrics import bleu
 from rrg.scoring import Report, Row, Scored, Scorer, average, interval
-from rrg.steering import direction, watched
+from rrg.steering import corners, direction, watched
 from rrg.text import sentences
 
 TRAINING_SAMPLE = 2000  # reports from which a fixed one is built
@@ -27,12 +27,14 @@ def training_sample(items: Sequence[Item]) -> list[Item]:
     return [items[index] for index in np.random.default_rng(0).permutation(len(items))[:TRAINING_SAMPLE]]
 
 
-def fixed_reports(training: Sequence[Report], findings: Callable[[Sequence[Report]], np.ndarray]) -> dict[str, Report]:
+def fixed_reports(
+    training: Sequence[Report], findings: Callable[[Sequence[Report]], np.ndarray], barred: Set[str] = frozenset()
+) -> dict[str, Report]:
     """The best single report for bleu1, made of training sentences; and for each clinical score, if another is better.
 
-    `findings` gives the positive observations of reports.
+    `findings` gives the positive observations of reports. Words that the model may not write are `barred` here too.
     """
-    counts = Counter(sentence for report in training for sentence in sentences(report.tokens))
+    counts = Counter(one for report in training for one in sentences(report.tokens) if barred.isdisjoint(one))
     frequent = [sentence for sentence, _ in counts.most_common(LABELLED_SENTENCES)] or [()]
     best = {"bleu1": _climb(frequent[:FREQUENT_SENTENCES], _bleu1_merit(training))}
 
@@ -111,12 +113,11 @@ def compare(
     preferences: Sequence[dict[str, float]], grid: Sequence[Scored], shuffles: Sequence[Scored], fixed: Sequence[Scored]
 ) -> list[Row]:
     """The model's lead over each blind control on each watched score, at the grid's best corner for that score."""
-    weights = np.array([list(preference.values()) for preference in preferences])
-    corners = sorted(set(weights.argmax(0).tolist()))
+    ends = corners(np.array([list(preference.values()) for preference in preferences]))
     found = []
     for name in watched(list(preferences[0])):
         sign = direction(name)
-        corner = max(corners, key=lambda index: sign * grid[index].scores[name])
+        corner = max(ends, key=lambda index: sign * grid[index].scores[name])
         strongest = max(fixed, key=lambda control: sign * control.scores[name])
         for kind, control in (("fixed_reports", strongest), ("shuffled_images", shuffles[corner])):
             low, high = interval(_lead(name, grid[corner].resampled, control.resampled))

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 
 from rrg.errors import UserError
 from rrg.files import read_versioned_json
+from rrg.runs import StageFolder
 from rrg.scoring import Row
+from rrg.steering import corners, preference_matrix, watched
 
 RESULTS_FORMAT = 1
 TITLES = {
@@ -138,24 +140,36 @@ def _range(interval: list[float] | None, form: str = ".3f") -> str:
     return " to ".join(format(end, form) for end in interval) if interval else "-"
 
 
+def evaluation_folder(checkpoint: Path, split: str) -> Path:
+    """In the run's folder for the checkpoint that stands for the run, and beside any other, so that none is lost."""
+    run = checkpoint.parent.parent
+    last = next((stage.best for stage in map(StageFolder, (run / "rl", run / "mle")) if stage.best.is_file()), None)
+    return (run if checkpoint == last else checkpoint.parent) / "evaluation" / split
+
+
 def read_results(place: Path, split: str) -> Results:
-    """The saved evaluation of a run, or the one in a folder or file that --out made."""
-    candidates = (place, place / "evaluation" / split / "results.json", place / "results.json")
+    """The saved evaluation of a run or a stage, or the one in a folder or file that --out made."""
+    folders = (place / "evaluation" / split, place, evaluation_folder(StageFolder(place).best, split))
+    candidates = (place, *(folder / "results.json" for folder in folders))
     path = next(filter(Path.is_file, candidates), None)
     if path is None:
         raise UserError(f"{place} has no saved evaluation; first run evaluate.py --run {place} --split {split}")
+    if path.suffix != ".json":
+        raise UserError(f"--compare takes an evaluated run or its results.json, not {path}")
     return read_versioned_json(path, RESULTS_FORMAT)
 
 
-def check_comparable(ours: Results, theirs: Results, name: str, scores: Sequence[str]) -> None:
-    """Refuse results that were measured in another way than ours, as far as ours are known yet, or lack `scores`."""
-    grid = theirs.get("grid")
-    if not (isinstance(grid, list) and grid and all(isinstance(row, dict) for row in grid)):
-        raise UserError(f"{name} is not the evaluation of a run; give --compare a run folder or its results.json")
+def check_comparable(ours: Results, theirs: Results, name: str) -> None:
+    """Refuse results that were measured in another way than ours, as far as ours are known yet."""
+    try:
+        grid = theirs["grid"]
+        corners(preference_matrix(grid))
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UserError(f"{name} is not the evaluation of a run; give --compare a run or its results.json") from error
     for key in COMPARABLE:
         if key in ours and ours[key] != theirs.get(key):
             difference = f"{key}: {theirs.get(key)}, not {ours[key]}" if key != "references_sha256" else "references"
             raise UserError(f"{name} is not comparable, as it differs in {difference}; evaluate both in the same way")
-    for score in scores:
+    for score in watched(ours["objectives"]):
         if not all(isinstance(row.get(score), int | float) for row in grid):
             raise UserError(f"{name} is not comparable, as it has no {score} score; evaluate both in the same way")

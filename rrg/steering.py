@@ -28,6 +28,15 @@ def weight_on(name: str, preference: dict[str, float]) -> float:
     return round(sum(preference.get(objective, 0) for objective in names), 9)
 
 
+def preference_matrix(grid: Sequence[Row]) -> np.ndarray:
+    return np.array([list(row["preference"].values()) for row in grid], dtype=float)
+
+
+def corners(preferences: np.ndarray) -> list[int]:
+    """The rows that give some objective its largest weight."""
+    return sorted(set(preferences.argmax(0).tolist()))
+
+
 def steering(grid: Sequence[Row], objectives: Sequence[str]) -> dict[str, Any]:
     """Each score's span and rank correlation with its weight, and the hypervolume of the front."""
     gains = {name: np.array([_gain(name, row[name]) for row in grid]) for name in watched(objectives)}
