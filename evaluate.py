@@ -229,7 +229,7 @@ def evaluate_run(
     scorer = Scorer([reference(study) for study in read], method)
     training = [reference(study) for study in controls.training_sample(dataset.splits["train"])]
     barred = set(model.vocabulary.decode(model.barred.nonzero().flatten().tolist()))
-    constants = controls.fixed_reports(training, scorer.findings, barred)
+    constants = controls.fixed_reports(training, scorer.findings, objectives, barred)
     preferences = [dict(zip(objectives, row, strict=True)) for row in weights]
     results |= {"studies": len(read), "skipped": len(studies) - len(read)}
     results |= judge(scorer, preferences, reports, before, constants)

@@ -8,13 +8,14 @@ import numpy as np
 
 from rrg.clinical import example_scores, micro_f1
 from rrg.labels import NO_FINDING
-from rrg.metrics import bleu
+from rrg.metrics import bleu, rouge_l
 from rrg.scoring import Report, Row, Scored, Scorer, average, interval
 from rrg.steering import corners, direction, watched
 from rrg.text import sentences
 
 TRAINING_SAMPLE = 2000  # reports from which a fixed one is built
-FREQUENT_SENTENCES = 100  # the candidates for BLEU-1
+FREQUENT_SENTENCES = 100  # the candidates for BLEU
+ROUGE_SENTENCES, ROUGE_SAMPLE = 30, 200  # fewer for ROUGE-L, which meets each reference in turn
 LABELLED_SENTENCES = 3000  # searched for one that states each finding
 SHUFFLES = 5
 
@@ -28,21 +29,26 @@ def training_sample(items: Sequence[Item]) -> list[Item]:
 
 
 def fixed_reports(
-    training: Sequence[Report], findings: Callable[[Sequence[Report]], np.ndarray], barred: Set[str] = frozenset()
+    training: Sequence[Report],
+    findings: Callable[[Sequence[Report]], np.ndarray],
+    objectives: Sequence[str] = (),
+    barred: Set[str] = frozenset(),
 ) -> dict[str, Report]:
-    """The best single report for bleu1, made of training sentences; and for each clinical score, if another is better.
+    """The best single report of training sentences for each of bleu1, the text objectives, abnormal_f1 and f1.
 
-    `findings` gives the positive observations of reports. Words that the model may not write are `barred` here too.
+    A score gets no report of its own where an earlier one does as well. `findings` gives the positive observations of
+    reports. Words that the model may not write are `barred` here too.
     """
     counts = Counter(one for report in training for one in sentences(report.tokens) if barred.isdisjoint(one))
     frequent = [sentence for sentence, _ in counts.most_common(LABELLED_SENTENCES)] or [()]
-    best = {"bleu1": _climb(frequent[:FREQUENT_SENTENCES], _bleu1_merit(training))}
-
-    commonest: dict[bytes, Sentence] = {}  # for each set of findings
+    commonest: dict[bytes, Sentence] = {}  # for each finding, or pair of them
     for sentence, stated in zip(frequent, findings([_joined([one]) for one in frequent]), strict=True):
         if stated.sum() <= 2:
             commonest.setdefault(stated.tobytes(), sentence)
     true = findings(training)
+
+    def rouge(reports: list[Report]) -> np.ndarray:
+        return np.mean([[rouge_l(one.tokens, other.tokens) for one in reports] for other in training[:ROUGE_SAMPLE]], 0)
 
     def f1(reports: list[Report]) -> np.ndarray:
         return np.array([example_scores(*np.broadcast_arrays(row, true))["f1"].mean() for row in findings(reports)])
@@ -51,22 +57,34 @@ def fixed_reports(
         rows = findings(reports)[:, :NO_FINDING]
         return np.array([micro_f1(*np.broadcast_arrays(row, true[:, :NO_FINDING])) for row in rows])
 
-    for name, merit in (("abnormal_f1", abnormal_f1), ("f1", f1)):
-        report = _climb(list(commonest.values()) or frequent[:1], merit)
-        if merit([report])[0] > merit(list(best.values())).max():
+    searches: dict[str, tuple[list[Sentence], Merit]] = {
+        f"bleu{n}": (frequent[:FREQUENT_SENTENCES], _bleu_merit(training, n))
+        for n in range(1, 5)
+        if n == 1 or f"bleu{n}" in objectives
+    }
+    if "rouge_l" in objectives:
+        searches["rouge_l"] = frequent[:ROUGE_SENTENCES], rouge
+    clinical = list(commonest.values()) or frequent[:1]
+    searches |= {"abnormal_f1": (clinical, abnormal_f1), "f1": (clinical, f1)}
+
+    best: dict[str, Report] = {}
+    for name, (candidates, merit) in searches.items():
+        report = _climb(candidates, merit)
+        if not best or merit([report])[0] > merit(list(best.values())).max():
             best[name] = report
     return best
 
 
 def _climb(candidates: list[Sentence], merit: Merit) -> Report:
-    """Add the sentence that gains most, or else drop or exchange one, until nothing gains."""
+    """Insert the sentence that gains most, or else drop or exchange one, until nothing gains."""
     chosen: list[Sentence] = []
     best = -np.inf
     while True:
         unused = [sentence for sentence in candidates if sentence not in chosen]
-        shorter = [chosen[:index] + chosen[index + 1 :] for index in range(len(chosen))]
-        additions = [[*chosen, sentence] for sentence in unused]
-        changes = [*filter(None, shorter), *([*rest, sentence] for rest in shorter for sentence in unused)]
+        places = range(len(chosen), -1, -1)
+        additions = [[*chosen[:at], sentence, *chosen[at:]] for at in places for sentence in unused]
+        replacements: list[list[Sentence]] = [[]] * (len(chosen) > 1) + [[sentence] for sentence in unused]
+        changes = [chosen[:at] + new + chosen[at + 1 :] for at in places[1:] for new in replacements]
         for moves in filter(None, (additions, changes)):
             merits = merit([_joined(move) for move in moves])
             if merits.max() > best:
@@ -80,21 +98,23 @@ def _joined(chosen: Sequence[Sentence]) -> Report:
     return Report.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
 
 
-def _bleu1_merit(training: Sequence[Report]) -> Merit:
-    # A word's k-th use in a report is matched by every reference that uses the word k times or more.
-    matching = Counter(use for report in training for use in _uses(report))
-    reference_length = matching.total()
+def _bleu_merit(training: Sequence[Report], order: int) -> Merit:
+    """Corpus BLEU with no pass over the corpus: an n-gram's k-th use is matched by each reference that has a k-th."""
+    orders = range(1, order + 1)
+    matching = Counter(use for report in training for n in orders for use in _uses(report.tokens, n))
+    reference_length = sum(len(report.tokens) for report in training)
 
-    def merit(reports: list[Report]) -> np.ndarray:
-        matches = [sum(matching[use] for use in _uses(report)) for report in reports]
-        lengths = [len(report.tokens) * len(training) for report in reports]
-        return bleu(np.column_stack([matches, lengths, [reference_length] * len(reports)]))[:, 0]
+    def counts(report: Report) -> list[int]:
+        uses = [_uses(report.tokens, n) for n in orders]
+        matches = [sum(matching[use] for use in some) for some in uses]
+        return [*matches, *(len(some) * len(training) for some in uses), reference_length]
 
-    return merit
+    return lambda reports: bleu([counts(report) for report in reports])[:, -1]
 
 
-def _uses(report: Report) -> list[tuple[str, int]]:
-    return [(word, k) for word, count in Counter(report.tokens).items() for k in range(count)]
+def _uses(tokens: Sentence, n: int) -> list[tuple[Sentence, int]]:
+    grams = Counter(tokens[start : start + n] for start in range(len(tokens) - n + 1))
+    return [(gram, k) for gram, count in grams.items() for k in range(count)]
 
 
 def derangement(count: int, seed: int) -> np.ndarray:

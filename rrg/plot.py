@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 from itertools import combinations, cycle, product
+from typing import Any
 
 import matplotlib as mpl
 import numpy as np
@@ -23,7 +24,7 @@ BLUE, RED, GREY, INK = "#1764ab", "#c2402a", "#8a929c", "#22272e"
 OTHER_RUNS = list(zip(("#e08a00", "#12916b", "#a54fb0", "#7a5c3e", "#3fb0d6"), "s^Dv<", strict=True))
 HEADER, FOOTER = 0.85, 0.45  # inches
 LABELLED = 11  # a grid of more preferences is labelled only at its corners
-STYLE = {
+STYLE: dict[Any, Any] = {
     "font.size": 10,
     "text.color": INK,
     "text.parse_math": False,  # a run's name may hold a dollar sign
@@ -64,7 +65,8 @@ def pareto_png(results: Results, others: Mapping[str, Results]) -> bytes:
 def pareto_figure(results: Results, others: Mapping[str, Results]) -> Figure:
     pairs = panels(results["objectives"])
     rows = (len(pairs) + 1) // 2
-    height = HEADER + FOOTER + 4.2 * rows
+    columns = 5 if len(others) <= 1 else 4  # of the legend, which has up to four entries besides the other runs
+    height = HEADER + 0.22 * ((len(others) + 3) // columns) + FOOTER + 4.2 * rows
     figure = Figure(figsize=(11, height), dpi=150)
     figure.set_layout_engine("constrained", rect=(0, FOOTER / height, 1, 4.2 * rows / height), w_pad=0.15, h_pad=0.08)
     for number, pair in enumerate(pairs, start=1):
@@ -76,7 +78,7 @@ def pareto_figure(results: Results, others: Mapping[str, Results]) -> Figure:
     footing = conditions(results).replace("; F1", "\nF1") + "; bars are 95% intervals"
     figure.text(0.5, 0.1 / height, footing, ha="center", va="bottom", fontsize=8.5, color="#59636e")
     entries = figure.axes[0].get_legend_handles_labels()
-    figure.legend(*entries, loc="center", bbox_to_anchor=(0.5, 1 - 0.65 / height), ncols=5, frameon=False)
+    figure.legend(*entries, loc="upper center", bbox_to_anchor=(0.5, 1 - 0.45 / height), ncols=columns, frameon=False)
     figure.draw_without_rendering()  # fixes the layout, so that labels can be placed in pixels
     figure.set_layout_engine("none")
     for axes, pair in zip(figure.axes, pairs, strict=True):
@@ -95,9 +97,8 @@ def _panel(axes: Axes, pair: Pair, results: Results, others: Mapping[str, Result
         _front(axes, pair, other["grid"], _short(name), color=color, marker=marker, size=36, zorder=5)
     _front(axes, pair, controls["shuffled_images"], "shuffled images", color=GREY, marker="o", size=26, zorder=3)
     if controls["mle"]:
-        axes.scatter(
-            *_points([controls["mle"]], pair).T, s=130, marker="*", c=INK, lw=0, zorder=4, label="MLE checkpoint"
-        )
+        start = [controls["mle"][name] for name in pair]
+        axes.scatter(start[0], start[1], s=130, marker="*", c=INK, lw=0, zorder=4, label="MLE checkpoint")
 
     # Each score has its own best fixed report, so that control is a line across each axis and not a point.
     x, y = (direction(name) * max(direction(name) * row[name] for row in controls["fixed_reports"]) for name in pair)
@@ -126,9 +127,8 @@ def _front(
         neighbours = np.argwhere(np.triu(np.isclose(distances, distances.min())))
         axes.add_collection(LineCollection(list(points[neighbours]), colors=color, linewidths=0.8, alpha=0.4))
     size /= 1 if len(grid) <= LABELLED else 2
-    axes.scatter(
-        *points.T, s=size, c=color, marker=marker, edgecolors="white", lw=0.7, zorder=zorder + 0.5, label=label
-    )
+    x, y = points.T
+    axes.scatter(x, y, s=size, c=color, marker=marker, edgecolors="white", lw=0.7, zorder=zorder + 0.5, label=label)
 
 
 def _label(axes: Axes, pair: Pair, grid: Sequence[Row]) -> None:

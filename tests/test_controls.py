@@ -1,4 +1,4 @@
-from itertools import combinations
+from itertools import permutations
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rrg import controls
-from rrg.metrics import bleu, bleu_counts
+from rrg.metrics import bleu, bleu_counts, rouge_l
 from rrg.rules import RuleLabeler
 from rrg.scoring import Method, Report, Scorer
 
@@ -31,13 +31,21 @@ def test_a_derangement_moves_everything(count, seed):
     assert (order != np.arange(count)).all()
 
 
-def test_the_report_for_bleu1_equals_exhaustive_search(scorer):
-    def bleu1(tokens):
-        return bleu(sum(bleu_counts(tokens, reference.tokens, 1) for reference in CORPUS))[0]
+@pytest.mark.parametrize("name", ["bleu1", "bleu4", "rouge_l"])
+def test_the_report_for_a_text_objective_equals_exhaustive_search(scorer, name):
+    parts = ["the lungs are clear .", "there is no pneumothorax .", HEART, EFFUSION]
+    corpus = [
+        Report.of_text(" ".join(parts[i] for i in order), "none") for order in [(2, 1, 0), (3, 1, 0), (2, 3), (1,)]
+    ]
 
-    parts = ["the lungs are clear .", "there is no pneumothorax .", HEART, EFFUSION, FRACTURE]
-    best = max(bleu1(" ".join(chosen).split()) for size in range(1, 6) for chosen in combinations(parts, size))
-    assert bleu1(controls.fixed_reports(CORPUS, scorer.findings)["bleu1"].tokens) == pytest.approx(best)
+    def score(tokens):
+        if name == "rouge_l":
+            return sum(rouge_l(tokens, reference.tokens) for reference in corpus)
+        return bleu(sum(bleu_counts(tokens, reference.tokens) for reference in corpus))[int(name[4]) - 1]
+
+    best = max(score(" ".join(chosen).split()) for size in range(1, 5) for chosen in permutations(parts, size))
+    fixed = controls.fixed_reports(corpus, scorer.findings, [name])
+    assert max(score(report.tokens) for report in fixed.values()) == pytest.approx(best)
 
 
 def test_the_clinical_reports_name_the_common_findings_or_none(scorer):
@@ -49,8 +57,10 @@ def test_the_clinical_reports_name_the_common_findings_or_none(scorer):
 
 def test_a_fixed_report_has_no_word_that_the_model_may_not_write(scorer):
     assert "clear" in controls.fixed_reports(CORPUS, scorer.findings)["bleu1"].tokens
-    assert "clear" not in controls.fixed_reports(CORPUS, scorer.findings, {"clear"})["bleu1"].tokens
-    assert list(controls.fixed_reports(CORPUS, scorer.findings, {t for r in CORPUS for t in r.tokens})) == ["bleu1"]
+    assert "clear" not in controls.fixed_reports(CORPUS, scorer.findings, barred={"clear"})["bleu1"].tokens
+    assert list(controls.fixed_reports(CORPUS, scorer.findings, barred={t for r in CORPUS for t in r.tokens})) == [
+        "bleu1"
+    ]
 
 
 def comparisons(scorer, columns, preferences=CORNERS):
