@@ -46,7 +46,7 @@ import torch
 from torch import Tensor, nn
 
 import mpo
-from mpo import MPO, Memory
+from mpo import MPO, Config, Memory
 from rrg import exported, runner, synthetic
 from rrg.card import find_scores, model_card
 from rrg.datasets import load_dataset
@@ -172,6 +172,13 @@ class Lockstep:
         self.actual.keep(images)
 
 
+def drawn_studies(count: int, config: Config) -> np.ndarray:
+    """Pixels to check on, so that an export needs no data set."""
+    size, rng = config.preprocessing.size, random.Random(1)
+    drawn = [synthetic.draw(synthetic.choose_findings(rng), size, rng) for _ in range(count * config.views)]
+    return np.array(drawn).reshape(count, config.views, size, size)
+
+
 def check_against_pytorch(model: MPO, graphs: runner.Runner, pixels: np.ndarray, precision: str, beam: int) -> float:
     """Compare whole searches: one study at equal weights, then all of them at every corner."""
     count = len(model.config.objectives)
@@ -218,9 +225,7 @@ def export(
 ) -> None:
     """`out` changes only once everything is written and checked."""
     model.eval().bar_placeholders()
-    precision, size, rng = description.precision, description.preprocessing.size, random.Random(1)
-    drawn = [synthetic.draw(synthetic.choose_findings(rng), size, rng) for _ in range(3 * description.views)]
-    probes = np.array(drawn).reshape(3, description.views, size, size)
+    precision, probes = description.precision, drawn_studies(3, model.config)
 
     with atomic_folder(out) as folder:
 

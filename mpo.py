@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from rrg.errors import UserError, first_line
 from rrg.files import with_tuples
 from rrg.images import Preprocessing
-from rrg.labels import OBSERVATIONS
+from rrg.labels import NO_FINDING
 from rrg.limits import MAX_BEAM
 from rrg.search import Hypothesis, beam_search
 from rrg.tensors import read_tensors, write_tensors
@@ -30,6 +30,9 @@ from rrg.text import END, Vocabulary
 CHECKPOINT_FORMAT = 1
 BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
 MODULATION_GAIN = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
+PROMPT_SHARPNESS = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
+PROMPT_GAIN = 4.0  # with less, beam search passes over the prompt and writes the commonest report
+PROMPT_DROPOUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,8 @@ class Config:
     fusion: str = "pvf"
     alpha: float = 3.0
     modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
-    findings: bool = False  # beyond the paper: the encoder is told the findings that a linear head predicts
+    findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
+    threshold: float = 0.2  # the probability from which a finding is prompted, at the corner of f1 or recall
 
 
 class Memory(NamedTuple):
@@ -217,10 +221,42 @@ def _zero(layer: nn.Linear) -> nn.Linear:
     return layer
 
 
+class Findings(nn.Module):
+    """Beyond the paper: predicts the 13 abnormal observations, and prompts the decoder with those that are likely.
+
+    How likely is the preference's choice. Each objective has a threshold, and the preference mixes their log-odds.
+    """
+
+    thresholds: Tensor
+
+    def __init__(self, config: Config, channels: int) -> None:
+        super().__init__()
+        self.head = _zero(nn.Linear(channels, NO_FINDING))
+        nn.init.constant_(self.head.bias, -2.0)  # findings are rare
+        self.embed = nn.Linear(NO_FINDING, config.layers * config.width)
+        chances = [config.threshold if name in ("f1", "recall") else 0.5 for name in config.objectives]
+        self.register_buffer("thresholds", torch.tensor(chances).logit(), persistent=False)
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self.head(F.layer_norm(features.mean(1), features.shape[2:]))
+
+    def likely(self, features: Tensor, preference: Tensor) -> Tensor:
+        """The prompt [B, P, 13]: near 1 for the findings that pass the preference's threshold, else near 0."""
+        margins = self.logits(features).detach()[:, None] - (preference * self.thresholds).sum(2, keepdim=True)
+        return (PROMPT_SHARPNESS * margins).sigmoid()
+
+    def forward(self, prompt: Tensor) -> Tensor:
+        """A shift for each decoder layer, [B, P, L*D]."""
+        shift = self.embed(prompt * PROMPT_GAIN)
+        if self.training:  # some studies go without, so that the decoder also works where a recipe removes this module
+            shift = shift * (torch.rand_like(shift[..., :1]) >= PROMPT_DROPOUT)
+        return shift
+
+
 class DecoderLayer(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.modulated = config.modulation
+        self.modulated = config.modulation or config.findings
         self.self_norm, self.self_attention = nn.LayerNorm(config.width), Attention(config)
         self.cross_norm, self.cross_attention = nn.LayerNorm(config.width), Attention(config)
         self.feed_forward = feed_forward(config)
@@ -289,8 +325,7 @@ class MPO(nn.Module):
         if config.modulation:
             self.modulation = _zero(nn.Linear(len(config.objectives), config.layers * 2 * config.width, bias=False))
         if config.findings:
-            self.findings = _zero(nn.Linear(self.extractor.channels, len(OBSERVATIONS)))
-            self.findings_embed = nn.Linear(len(OBSERVATIONS), config.width)
+            self.findings = Findings(config, self.extractor.channels)
         self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
         if config.cleaning == "clinical":  # the field's protocol lets a model write placeholders, and scores them
             self.bar_placeholders()
@@ -306,26 +341,25 @@ class MPO(nn.Module):
         """Patch features of pixels [B, V, size, size]. Cached features [B, S, channels] pass through."""
         return self.extractor(inputs) if inputs.ndim == 4 else inputs.float()
 
-    def finding_logits(self, features: Tensor) -> Tensor:
-        pooled = features.mean(1)
-        return self.findings(F.layer_norm(pooled, pooled.shape[1:])) - 2
-
-    def encode(self, features: Tensor, preference: Tensor) -> Memory:
-        """Eq. 3 to 5, for preferences [B, P, M]."""
-        encoded = self.encoder(features)
-        if self.config.findings:
-            encoded = encoded + self.findings_embed(8 * self.finding_logits(features).sigmoid().detach())[:, None]
-        patches, shift = self.fusion(encoded, preference)
+    def encode(self, features: Tensor, preference: Tensor, prompt: Tensor | None = None) -> Memory:
+        """Eq. 3 to 5, for preferences [B, P, M]. Training may give a `prompt` in place of the predicted findings."""
+        config = self.config
+        if config.fusion == "none":
+            preference = torch.full_like(preference, 1 / len(config.objectives))
+        patches, added = self.fusion(self.encoder(features), preference)
         attentions = [layer.cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
-        # A shift of all patches cancels in the softmax over their keys, and leaves only a bias on their values.
-        bias = torch.stack([F.linear(shift, attention.value.weight) for attention in attentions], 2)[:, :, :, None]
-        if self.config.modulation:
-            centred = MODULATION_GAIN * (preference - 1 / len(self.config.objectives))
-            scale, offset = self.modulation(centred).unflatten(-1, (self.config.layers, 2, -1)).split(1, dim=3)
-        else:
-            scale = offset = torch.zeros_like(bias)
-        condition = torch.cat([bias.float(), 1 + scale.float(), offset.float()], dim=3).flatten(0, 1)
+        # What is added to all patches cancels in the softmax over their keys, and leaves only a bias on their values.
+        value_bias = torch.stack([F.linear(added, attention.value.weight) for attention in attentions], dim=2)
+
+        scale = shift = torch.zeros_like(value_bias)  # [B, P, L, D]
+        if config.modulation:
+            centred = MODULATION_GAIN * (preference - 1 / len(config.objectives))
+            scale, shift = self.modulation(centred).unflatten(2, (2, config.layers, -1)).unbind(2)
+        if config.findings:
+            prompt = self.findings.likely(features, preference) if prompt is None else prompt
+            shift = shift + self.findings(prompt).unflatten(2, (config.layers, -1))
+        condition = torch.stack([value_bias.float(), 1 + scale.float(), shift.float()], dim=3).flatten(0, 1)
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
 
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:

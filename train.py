@@ -52,12 +52,13 @@ from rrg.backbones import find_backbone
 from rrg.datasets import load_dataset
 from rrg.errors import UserError, log
 from rrg.features import cache_features
+from rrg.labels import NO_FINDING
 from rrg.loader import Loader, pixel_reader, shuffled_batches
 from rrg.metrics import bleu, bleu_counts
 from rrg.monitor import Monitor
 from rrg.ranks import Ranks, join_ranks
 from rrg.resume import fingerprint, load_state, save_state, stop_requests
-from rrg.rewards import Rewards, parse_objectives
+from rrg.rewards import CLINICAL, Rewards, parse_objectives
 from rrg.runs import StageFolder, locked
 from rrg.studies import Dataset, Study
 from rrg.tensors import read_description
@@ -65,15 +66,16 @@ from rrg.text import END, Vocabulary, default_protocol, reference_tokens, tokeni
 from rrg.threads import read_ahead
 
 IGNORED = -100  # pads the targets of Eq. 7
+MAX_GRADIENT_NORM = 1.0
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
 
 
 class Stage(nn.Module):
     """A loss and a validation score. The loss is a module's `forward`, as DistributedDataParallel requires."""
 
-    def __init__(self, model: MPO, settings: Settings) -> None:
+    def __init__(self, model: MPO, settings: Settings, rewards: Rewards) -> None:
         super().__init__()
-        self.model, self.settings = model, settings
+        self.model, self.settings, self.rewards = model, settings, rewards
 
     def targets(self, studies: list[Study]) -> Tensor:
         config = self.model.config
@@ -85,11 +87,23 @@ class Stage(nn.Module):
         how = (config.cleaning, self.model.vocabulary, config.max_length, default_protocol(config.cleaning))
         return [reference_tokens(study.report, *how) for study in studies]
 
-    def generation_loss(self, memory: Memory, targets: Tensor) -> Tensor:
-        """Eq. 7, summed over the batch."""
-        targets = targets.to(self.model.device, non_blocking=True)
-        logits = self.model(memory, targets.clamp(min=END))
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+    def true_findings(self, studies: list[Study]) -> Tensor:
+        """The references' abnormal observations as a prompt [B, 1, 13]."""
+        found = self.rewards.findings(self.references(studies))
+        return torch.from_numpy(found[:, None, :NO_FINDING]).float().to(self.model.device)
+
+    def generation_loss(self, features: Tensor, weights: Tensor, studies: list[Study], tokens: float) -> Tensor:
+        """Eq. 7, summed over the studies and divided by `tokens`; plus the loss of the findings head, if any."""
+        model, findings, head_loss = self.model, None, 0.0
+        if model.config.findings:
+            findings = self.true_findings(studies)
+            head_loss = F.binary_cross_entropy_with_logits(model.findings.logits(features), findings[:, 0]) * len(
+                studies
+            )
+        targets = self.targets(studies).to(model.device, non_blocking=True)
+        logits = model(model.encode(features, weights.to(model.device), findings), targets.clamp(min=END))
+        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+        return loss / tokens + head_loss
 
 
 class Likelihood(Stage):
@@ -97,30 +111,20 @@ class Likelihood(Stage):
 
     def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         """Sums over the studies. `tokens` is the mean length of the whole update's targets."""
-        features = self.model.features(inputs)
-        out = {"loss": self.generation_loss(self.encode(features), self.targets(studies)) / tokens}
-        if self.settings.findings:
-            from rrg.labelers import load_labeler
-
-            true = torch.tensor(load_labeler("rules")([s.report for s in studies]) == 1).float()
-            out["aux"] = F.binary_cross_entropy_with_logits(self.model.finding_logits(features), true, reduction="sum")
-            out["loss"] = out["loss"] + out["aux"] / 14
-        return out
-
-    def encode(self, features: Tensor) -> Memory:
-        count = len(self.model.config.objectives)
-        return self.model.encode(features, features.new_full((len(features), 1, count), 1 / count))
+        weights = torch.tensor(preference.uniform(len(self.model.config.objectives))).expand(len(studies), 1, -1)
+        return {"loss": self.generation_loss(self.model.features(inputs), weights, studies, tokens)}
 
     def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
         """Statistics that add up over the validation split."""
-        features, targets = self.model.features(inputs), self.targets(studies)
-        loss = self.generation_loss(self.encode(features), targets).item()
+        features, tokens = self.model.features(inputs), int((self.targets(studies) != IGNORED).sum())
+        mean = tokens / len(studies)
+        loss = mean * self(features, studies, mean)["loss"].item()
         counts = [np.zeros(9)]
         if self.settings.select == "bleu4":
             found = self.model.generate(features, [preference.uniform(len(self.model.config.objectives))])
             reports = (self.model.vocabulary.decode(hypothesis.ids) for (hypothesis,) in found)
             counts = [bleu_counts(*pair) for pair in zip(reports, self.references(studies), strict=True)]
-        return [[loss, int((targets != IGNORED).sum()), *sum(counts)]]
+        return [[loss, tokens, *sum(counts)]]
 
     def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
         """The score that selects a checkpoint, higher being better, and what to log."""
@@ -135,8 +139,7 @@ class Reinforcement(Stage):
     """The RL stage."""
 
     def __init__(self, model: MPO, settings: Settings, rewards: Rewards) -> None:
-        super().__init__(model, settings)
-        self.rewards = rewards
+        super().__init__(model, settings, rewards)
         self.grid = torch.tensor(preference.grid(len(model.config.objectives), settings.interval))
         self.validation_grid = preference.grid(len(model.config.objectives), VALIDATION_INTERVAL)
 
@@ -147,7 +150,8 @@ class Reinforcement(Stage):
     def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
-        memory = model.encode(model.features(inputs), weights.to(model.device))
+        features = model.features(inputs)
+        memory = model.encode(features, weights.to(model.device), self.prompt(features, weights, studies))
         references = self.references(studies)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
@@ -161,9 +165,21 @@ class Reinforcement(Stage):
         torch.clear_autocast_cache()  # the weights that were cast for sampling carry no gradient
         loss = policy_loss(model, memory, samples, (weighted - baseline).to(model.device))
         if settings.anchor:
-            loss = loss + settings.anchor * self.generation_loss(memory, self.targets(studies)) / tokens
+            loss = loss + settings.anchor * self.generation_loss(features, weights, studies, tokens)
         each = dict(zip(model.config.objectives, rewards.mean(1).sum(0), strict=True))
         return {"loss": loss, "reward": weighted.mean(1).sum()} | each
+
+    def prompt(self, features: Tensor, weights: Tensor, studies: list[Study]) -> Tensor | None:
+        """The true findings, as often as the preference is clinical; else the predicted ones.
+
+        Predicted findings are so often wrong that, given only those, the decoder learns to call everything normal.
+        """
+        model = self.model
+        if not model.config.findings:
+            return None
+        clinical = weights[..., [name in CLINICAL for name in model.config.objectives]].sum(2, keepdim=True)
+        told = (torch.rand_like(clinical) < clinical).to(model.device)
+        return torch.where(told, self.true_findings(studies), model.findings.likely(features, weights.to(model.device)))
 
     def reward(self, samples: list[list[int]], references: list[list[str]]) -> Tensor:
         count = len(samples) // len(references)
@@ -244,7 +260,7 @@ class Trainer:
                 (sums["loss"] / len(studies)).backward()
             totals = {name: totals.get(name, 0) + value.detach().to(ranks.device) for name, value in sums.items()}
 
-        norm = nn.utils.clip_grad_norm_(self.stage.parameters(), settings.clip)
+        norm = nn.utils.clip_grad_norm_(self.stage.parameters(), MAX_GRADIENT_NORM)
         means = ranks.total(torch.stack([*totals.values(), norm])) / batch
         if not means.isfinite().all():
             raise UserError(f"the loss is not finite at step {step}; the last good checkpoint is kept; lower --lr")
@@ -316,7 +332,7 @@ def new_model(settings: Settings, dataset: Dataset) -> MPO:
         settings.text
     ]
     reports = (tokenize(study.report, cleaning) for study in dataset.splits["train"])
-    sizes = ("max_length", "views", "width", "layers", "heads", "feed_forward", "findings")
+    sizes = ("max_length", "views", "width", "layers", "heads", "feed_forward")
     config = Config(
         vocabulary=tuple(Vocabulary.build(reports, settings.min_count).tokens),
         cleaning=cleaning,
@@ -332,7 +348,7 @@ def new_model(settings: Settings, dataset: Dataset) -> MPO:
 
 def adjustable(settings: Settings) -> dict[str, Any]:
     """The part of the model's config that may differ from the starting checkpoint's."""
-    names = ("dropout", "patch_dropout", "fusion", "alpha", "modulation")
+    names = ("dropout", "patch_dropout", "fusion", "alpha", "modulation", "findings", "threshold")
     return {"objectives": parse_objectives(settings.objectives)} | {name: getattr(settings, name) for name in names}
 
 
@@ -393,17 +409,13 @@ def run_stage(
             "layout": dataset.layout,
             "studies": len(dataset.splits["train"]),
         }
-        stage: Stage = Likelihood(model, settings)
-        if settings.stage == "rl":
-            rewards = Rewards(
-                model.config.objectives,
-                model.vocabulary,
-                settings,
-                str(ranks.device),
-                stage.references(dataset.splits["train"]),
-            )
-            stage = Reinforcement(model, settings, rewards)
-        trainer = Trainer(stage, ranks)
+        rewards = Rewards(
+            model.vocabulary,
+            settings,
+            str(ranks.device),
+            (tokenize(s.report, model.config.cleaning) for s in dataset.splits["train"]),
+        )
+        trainer = Trainer({"mle": Likelihood, "rl": Reinforcement}[settings.stage](model, settings, rewards), ranks)
 
         loaders = []
         for studies in (dataset.splits["train"], dataset.splits["val"]):

@@ -39,6 +39,11 @@ def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
 def to_int8(
     encoder: onnx.ModelProto, decoder: onnx.ModelProto, pixels: np.ndarray, objectives: int
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """Convolutions get 8-bit activations, calibrated on `pixels`. Linear layers get 8-bit weights."""
+    return _quantize_linear(_quantize_convolutions(encoder, pixels, objectives)), _quantize_linear(decoder)
+
+
+def _quantize_convolutions(encoder: onnx.ModelProto, pixels: np.ndarray, objectives: int) -> onnx.ModelProto:
     from onnxruntime import quantization as q
 
     class Calibration(q.CalibrationDataReader):
@@ -49,8 +54,41 @@ def to_int8(
         def get_next(self) -> dict[str, np.ndarray] | None:
             return next(self.feeds, None)
 
-    nodes = list(encoder.graph.node)
-    return encoder, decoder
+    # The CNN is all that the first convolution reaches through these operators.
+    cnn, reached = [], set()
+    for node in encoder.graph.node:
+        if node.op_type == "Conv" or (node.op_type in ("Relu", "Add", "MaxPool") and reached & set(node.input)):
+            cnn.append(node)
+            reached.update(node.output)
+    if sum(node.op_type == "Conv" for node in cnn) < 2:  # a vision Transformer
+        return encoder
+
+    with tempfile.TemporaryDirectory() as scratch, _quietly():
+        source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
+        onnx.save(encoder, source)
+        q.quantize_static(
+            source,
+            target,
+            Calibration(),
+            nodes_to_quantize=[node.name for node in cnn],
+            op_types_to_quantize=sorted({node.op_type for node in cnn}),
+            activation_type=q.QuantType.QUInt8,
+            per_channel=True,
+            reduce_range=True,  # 7-bit weights: AVX2 without VNNI would saturate on 8
+        )
+        return onnx.load(target)
+
+
+def _quantize_linear(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """MatMulNBits scales each row's activations by themselves, so a report does not depend on its batch."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+    with _quietly():
+        config = DefaultWeightOnlyQuantConfig(block_size=128, is_symmetric=True, accuracy_level=4, bits=8)
+        quantizer = MatMulNBitsQuantizer(graph, algo_config=config)
+        quantizer.process()
+    quantizer.model.topological_sort()
+    return quantizer.model.model
 
 
 @contextmanager

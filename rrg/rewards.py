@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +13,16 @@ from rrg.labelers import load_labeler
 from rrg.labels import NO_FINDING
 from rrg.metrics import bleu, bleu_counts, rouge_l
 from rrg.rules import contradictions
+from rrg.settings import Settings
 from rrg.text import END, Vocabulary, sentences
 
 TEXT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
 CLINICAL = ("f1", "precision", "recall")
 END_TOKEN = "<end>"
+F1_SCALE = 0.25  # F1 varies far more between samples than BLEU does, and would drown it at any mixed preference
+STRANGE_PHRASE = 0.2  # the share of a flaw that a three-word phrase counts for, if no training report has it
 
+Tokens = Sequence[str]
 TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]
 
 
@@ -60,50 +64,69 @@ def external_reward(name: str, device: str = "cpu") -> TextScorer:
 
 
 class Rewards:
-    def __init__(self, objectives, vocabulary, settings, device, corpus) -> None:
-        self.objectives, self.vocabulary, self.s = objectives, vocabulary, settings
-        self.labeler = load_labeler(settings.labeler, device) if set(objectives) & set(CLINICAL) else None
-        self.external = {name: external_reward(name, device) for name in objectives if name not in TEXT + CLINICAL}
-        self._known: dict[str, np.ndarray] = {}
-        self.grams = {g for t in corpus for s in sentences(t) for g in grams(s)}
+    """With `finding_bonus` and `flaw_penalty` at zero, these are the paper's rewards."""
 
-    def true(self, truths):
-        if new := [text for text in dict.fromkeys(truths) if text not in self._known]:
-            self._known.update(zip(new, positives(self.labeler(new)), strict=True))
-        return np.array([self._known[text] for text in truths])
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, device: str, corpus: Iterable[Tokens]) -> None:
+        """`corpus` is the training reports. Whatever cannot be loaded fails here, before the first step."""
+        self.vocabulary, self.settings = vocabulary, settings
+        self.objectives = parse_objectives(settings.objectives)
+        self.clinical = any(name in CLINICAL for name in self.objectives)
+        if self.clinical or settings.findings:
+            self.labeler = load_labeler(settings.labeler, device)
+        self.external = {name: external_reward(name, device) for name in self.objectives if name not in TEXT + CLINICAL}
+        self._findings: dict[str, np.ndarray] = {}
+        if settings.stage == "rl" and settings.flaw_penalty:
+            self._phrases = {phrase for tokens in corpus for phrase in _trigrams(tokens)}
 
-    def __call__(self, samples, references) -> np.ndarray:
-        """[samples, objectives], for ids that hold END if they ended and the references' tokens."""
-        reports = [self.vocabulary.decode(ids) for ids in samples]
+    def findings(self, references: Sequence[Tokens]) -> np.ndarray:
+        """The positive observations [N, 14]. Each reference is labelled once."""
+        texts = [" ".join(tokens) for tokens in references]
+        if new := [text for text in texts if text not in self._findings]:
+            self._findings.update(zip(new, positives(self.labeler(new)), strict=True))
+        return np.array([self._findings[text] for text in texts])
+
+    def __call__(self, samples: Sequence[Sequence[int]], references: Sequence[Tokens]) -> np.ndarray:
+        """Rewards [samples, objectives]. A sample's ids hold END unless the length limit cut it."""
+        reports, ended = [self.vocabulary.decode(ids) for ids in samples], [END in ids for ids in samples]
         texts, truths = ([" ".join(tokens) for tokens in side] for side in (reports, references))
+        columns = {name: score(texts, truths) for name, score in self.external.items()}
+
         # The end token counts as a word, or a report could gain by stopping in mid-sentence.
         pairs = [
-            (report + [END_TOKEN] * (END in ids), [*reference, END_TOKEN])
-            for report, ids, reference in zip(reports, samples, references, strict=True)
+            (report + [END_TOKEN] * has_end, [*reference, END_TOKEN])
+            for report, has_end, reference in zip(reports, ended, references, strict=True)
         ]
-        columns = {name: score(texts, truths) for name, score in self.external.items()}
         if order := max((int(name[4]) for name in self.objectives if name in TEXT[:4]), default=0):
             columns.update(zip(TEXT, bleu([bleu_counts(*pair, order) for pair in pairs]).T, strict=False))
         if "rouge_l" in self.objectives:
             columns["rouge_l"] = np.array([rouge_l(*pair) for pair in pairs])
-        if self.labeler:
-            predicted, true = positives(self.labeler(texts)), self.true(truths)
-            columns |= example_scores(predicted, true)
-            gain = (predicted * (true - self.s.threshold))[:, :NO_FINDING].sum(1)
-            columns["f1"] = self.s.f1_weight * columns["f1"] + self.s.finding_bonus * gain
+        if self.clinical:
+            columns |= self._clinical(positives(self.labeler(texts)), self.findings(references))
+
         rewards = np.stack([columns[name] for name in self.objectives], axis=1)
-        if self.s.flaw_penalty:
-            rewards -= self.s.flaw_penalty * np.array([flaws(r, END in ids) for r, ids in zip(reports, samples)])[:, None]
-        if self.s.novelty:
-            rewards -= self.s.novelty * np.array([sum(g not in self.grams for s in sentences(r) for g in grams(s)) for r in reports])[:, None]
+        if self.settings.flaw_penalty:
+            rewards -= self.settings.flaw_penalty * np.array([*map(self._flaws, reports, ended)])[:, None]
         return rewards
 
+    def _clinical(self, predicted: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:
+        """Calling every study normal earns a high F1, but no bonus: a finding pays if it is right often enough."""
+        scores = example_scores(predicted, true)
+        if bonus := self.settings.finding_bonus:
+            named = (predicted * (true - self.settings.threshold))[:, :NO_FINDING].sum(axis=1)
+            scores["f1"] = F1_SCALE * (scores["f1"] + bonus * named)
+        return scores
 
-def grams(s):
-    s = ("<s>", *s, ".")
-    return zip(s, s[1:], s[2:])
+    def _flaws(self, tokens: Tokens, ended: bool) -> float:
+        """What no reader wants at any preference, and no metric minds."""
+        found = sentences(tokens)
+        repeated = len(found) - len(set(found))
+        unfinished = not (ended and found and tokens[-1] == ".")
+        strange = sum(phrase not in self._phrases for phrase in _trigrams(tokens))
+        return repeated + unfinished + contradictions(" ".join(tokens)) + STRANGE_PHRASE * strange
 
 
-def flaws(tokens, ended):
-    found = sentences(tokens)
-    return len(found) - len(set(found)) + (not ended or tokens[-1:] != ["."]) + contradictions(" ".join(tokens))
+def _trigrams(tokens: Tokens) -> Iterator[tuple[str, str, str]]:
+    """Within sentences, with their start and their end."""
+    for words in sentences(tokens):
+        padded = (".", *words, ".")
+        yield from zip(padded, padded[1:], padded[2:], strict=False)

@@ -46,7 +46,8 @@ class Settings:
     fusion: str = _flag("pvf", ["pvf", "concat", "add", "mul", "none"], "How the preference joins the image.")
     alpha: float = _flag(3.0, _AMOUNT, "The scale of PVF's residual (Eq. 5).")
     modulation: bool = _flag(True, bool, "Let the preference scale and shift each decoder layer's input.")
-    findings: bool = _flag(False, bool, "EXP")
+    findings: bool = _flag(True, bool, "Prompt the decoder with the findings that a head on the backbone predicts.")
+    threshold: float = _flag(0.2, click.FloatRange(0.01, 0.99), "How likely a finding must be at a clinical corner.")
     # optimisation
     freeze_backbone: bool = _flag(False, bool, "Do not train the backbone, and cache its features on disk.")
     augment: bool = _flag(True, bool, "Crop at random while the backbone trains. Images are never mirrored.")
@@ -70,19 +71,15 @@ class Settings:
     baseline: str = _flag("others", ["greedy", "others"], "RL: the greedy report's reward, or the other samples' mean.")
     anchor: float = _flag(0.0, _AMOUNT, "RL: the weight of Eq. 7's loss beside Eq. 14's.")
     flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of a repeated, unfinished or contradictory sentence.")
-    finding_bonus: float = _flag(1.0, _AMOUNT, "RL: the weight within f1 of the abnormal findings named.")
-    novelty: float = _flag(0.0, _AMOUNT, "EXP")
-    f1_weight: float = _flag(1.0, _AMOUNT, "EXP")
-    threshold: float = _flag(0.2, _AMOUNT, "EXP")
-    clip: float = _flag(1.0, _AMOUNT, "EXP")
+    finding_bonus: float = _flag(1.0, _AMOUNT, "RL: within f1, the worth of naming abnormal findings rightly.")
 
 
 # What a starting checkpoint fixes, and what it only passes on as the default.
 FIXED = (
     *("text", "min_count", "max_length", "views", "backbone", "weights", "image_size"),
-    *("width", "layers", "heads", "feed_forward", "findings"),
+    *("width", "layers", "heads", "feed_forward"),
 )
-INHERITED = ("recipe", "data", "sections", "fusion", "alpha", "freeze_backbone", "objectives", "labeler")
+INHERITED = ("recipe", "data", "sections", "fusion", "alpha", "threshold", "freeze_backbone", "objectives", "labeler")
 
 _RL = {"epochs": 10, "lr": 1e-5, "backbone_lr": 1e-6, "lr_decay": 1.0, "warmup": 0}
 
@@ -111,13 +108,12 @@ RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "paper": {
         "modulation": False,
+        "findings": False,
         "select": "bleu4",
         "baseline": "greedy",
         "anchor": 0.0,
         "flaw_penalty": 0.0,
         "finding_bonus": 0.0,
-        "novelty": 0.0,
-        "f1_weight": 1.0,
     },
 }
 
@@ -137,8 +133,10 @@ def resolve(flags: dict[str, Any], earlier: dict[str, Any] | None = None) -> Set
                 )
     values = {"data": f"data/{flags['dataset']}"} | both | passed_on | (rl if flags["stage"] == "rl" else mle)
     values |= RECIPES[(values | flags).get("recipe", "default")]
-    if (values | flags).get("fusion") == "none":
-        values["modulation"] = False
+    if earlier and not earlier["findings"]:  # only the MLE stage can teach the decoder to follow a prompt
+        if flags.get("findings") and flags["stage"] == "rl":
+            raise UserError("the starting checkpoint has no findings head; train its MLE stage with --findings")
+        values["findings"] = False
     settings = Settings(**values | flags)
 
     if settings.width % settings.heads or settings.width % 2:

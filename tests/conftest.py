@@ -41,8 +41,9 @@ def drawings(tmp_path_factory):
 @pytest.fixture(scope="session")
 def exported(tmp_path_factory):
     """The exported folder of a random two-view model, and that model."""
-    import export
     from tiny import succeed, tiny_model
+
+    import export
 
     folder, model = tmp_path_factory.mktemp("exported"), tiny_model(views=2)
     model.save(folder / "checkpoint.safetensors")

@@ -31,7 +31,7 @@ def test_cached_decoding_equals_uncached(fusion):
 
 
 def test_one_query_pvf_equals_equations_4_to_6_written_out():
-    model = tiny_model(modulation=False, heads=8, alpha=3.0)
+    model = tiny_model(modulation=False, findings=False, heads=8, alpha=3.0)
     features, preference = torch.randn(2, 5, 512), PREFERENCES[:2]
     encoded, pvf = model.encoder(features), model.fusion.attention
     expanded = model.fusion.expand(preference)[:, None].expand_as(encoded)
@@ -76,11 +76,19 @@ def test_placeholders_are_barred_except_under_the_fields_protocol():
 
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_a_new_fusion_leaves_a_trained_model_unchanged(fusion):
-    base = tiny_model(fusion="none", modulation=False)
-    joined = MPO(tiny_model(fusion=fusion).config).eval()
+    base = tiny_model(fusion="none", modulation=False, findings=False)
+    joined = MPO(tiny_model(fusion=fusion, findings=False).config).eval()
     joined.load_state_dict(base.state_dict(), strict=False)
     features, tokens = torch.randn(1, 4, 512), torch.randint(5, (3, 6))
     torch.testing.assert_close(*(model(model.encode(features, PREFERENCES[None]), tokens) for model in (base, joined)))
+
+
+def test_a_clinical_preference_lowers_the_threshold_of_the_prompt():
+    findings = tiny_model().findings
+    findings.head.weight.zero_()
+    findings.head.bias.copy_(torch.tensor([0.7, 0.4, 0.26, 0.1] + [0.01] * 9).logit())
+    prompts = findings.likely(torch.randn(1, 4, 512), torch.tensor([[[1, 0], [0.5, 0.5], [0, 1]]]))
+    assert (prompts[0] > 0.5).sum(1).tolist() == [1, 2, 3]
 
 
 def test_a_checkpoint_describes_itself(tmp_path):

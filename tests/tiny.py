@@ -20,9 +20,11 @@ SIZES = "--image-size 32 --width 16 --layers 1 --heads 2 --feed-forward 16 --max
 def tiny_model(seed=0, **changes):
     """Random throughout: the parts that start at zero would hide a fault in them."""
     torch.manual_seed(seed)
-    sizes = {"width": 16, "layers": 2, "heads": 2, "feed_forward": 24, "max_length": 9, "modulation": True}
+    sizes = {"width": 16, "layers": 2, "heads": 2, "feed_forward": 24, "max_length": 9}
+    sizes |= {"modulation": True, "findings": True}
     fields = {"vocabulary": WORDS, "backbone": "resnet10", "preprocessing": Preprocessing(size=64)} | sizes | changes
     settings = {"dataset": "custom", "stage": "rl", "recipe": "default", "labeler": "rules", "backbone": "resnet10"}
+    settings |= {"data": "data/custom", "sections": "findings"}
     model = MPO(Config(**fields), {"settings": settings, "weights": "random", "layout": "manifest", "studies": 1})
     with torch.no_grad():
         for name, parameter in model.named_parameters():

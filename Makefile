@@ -1,0 +1,27 @@
+PYTHON := .venv/bin/python
+MODEL ?= model
+RUN ?= runs/pairs
+
+.PHONY: demo test pairs ablations gpu-check
+
+.venv/installed: requirements.txt pyproject.toml
+	test -x $(PYTHON) || python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet -r requirements.txt
+	touch $@
+
+# A finished stage is kept, so a second call only exports and reports again.
+demo: .venv/installed
+	$(PYTHON) train.py --stage mle --dataset synthetic
+	$(PYTHON) train.py --stage rl --dataset synthetic
+	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
+	$(PYTHON) infer.py $(MODEL)/test_input.png --model $(MODEL) --pref 1,0 --pref 0,1
+
+test: .venv/installed
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
+
+gpu-check: .venv/installed
+	$(PYTHON) benchmarks/gpu_parity.py
+	$(PYTHON) benchmarks/speed.py --device cuda
