@@ -237,17 +237,13 @@ def export(
         log.info("tracing the graphs")
         encoder, decoder = trace_graphs(model)
         graphs = opened(encoder, decoder)
-        checks = {
-            "fp32 against PyTorch, largest difference of a log-probability": check_against_pytorch(
-                model, graphs, probes, "fp32", description.beam
-            )
-        }
+        difference = check_against_pytorch(model, graphs, probes, "fp32", description.beam)
+        checks = {"fp32 against PyTorch, largest difference of a log-probability": difference}
         if precision == "fp16":
             encoder, decoder = to_fp16(encoder), to_fp16(decoder)
             graphs = opened(encoder, decoder)
-            checks["fp16 against PyTorch, the same"] = check_against_pytorch(
-                model, graphs, probes, "fp16", description.beam
-            )
+            difference = check_against_pytorch(model, graphs, probes, "fp16", description.beam)
+            checks["fp16 against PyTorch, the same"] = difference
         elif precision == "int8":
             assert calibration is not None
             log.info("calibrating on %d training studies", len(calibration))

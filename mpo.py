@@ -32,7 +32,6 @@ BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
 MODULATION_GAIN = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
 PROMPT_SHARPNESS = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
 PROMPT_GAIN = 4.0  # with less, beam search passes over the prompt and writes the commonest report
-PROMPT_DROPOUT = 0.2
 
 
 @dataclass(frozen=True)
@@ -234,6 +233,7 @@ class Findings(nn.Module):
         self.head = _zero(nn.Linear(channels, NO_FINDING))
         nn.init.constant_(self.head.bias, -2.0)  # findings are rare
         self.embed = nn.Linear(NO_FINDING, config.layers * config.width)
+        self.dropout = 2 * config.dropout
         chances = [config.threshold if name in ("f1", "recall") else 0.5 for name in config.objectives]
         self.register_buffer("thresholds", torch.tensor(chances).logit(), persistent=False)
 
@@ -249,7 +249,7 @@ class Findings(nn.Module):
         """A shift for each decoder layer, [B, P, L*D]."""
         shift = self.embed(prompt * PROMPT_GAIN)
         if self.training:  # some studies go without, so that the decoder also works where a recipe removes this module
-            shift = shift * (torch.rand_like(shift[..., :1]) >= PROMPT_DROPOUT)
+            shift = shift * (torch.rand_like(shift[..., :1]) >= self.dropout)
         return shift
 
 

@@ -97,13 +97,11 @@ class Stage(nn.Module):
         model, findings, head_loss = self.model, None, 0.0
         if model.config.findings:
             findings = self.true_findings(studies)
-            head_loss = F.binary_cross_entropy_with_logits(model.findings.logits(features), findings[:, 0]) * len(
-                studies
-            )
+            head_loss = F.binary_cross_entropy_with_logits(model.findings.logits(features), findings[:, 0])
         targets = self.targets(studies).to(model.device, non_blocking=True)
         logits = model(model.encode(features, weights.to(model.device), findings), targets.clamp(min=END))
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-        return loss / tokens + head_loss
+        return loss / tokens + len(studies) * head_loss
 
 
 class Likelihood(Stage):
@@ -328,9 +326,9 @@ class Trainer:
 
 def new_model(settings: Settings, dataset: Dataset) -> MPO:
     backbone = find_backbone(settings.backbone, settings.weights, settings.image_size)
-    cleaning = {"clinical": "clinical", "r2gen": "r2gen-mimic" if settings.dataset == "mimic" else "r2gen-iu"}[
-        settings.text
-    ]
+    cleaning = settings.text
+    if cleaning == "r2gen":
+        cleaning += "-mimic" if settings.dataset == "mimic" else "-iu"
     reports = (tokenize(study.report, cleaning) for study in dataset.splits["train"])
     sizes = ("max_length", "views", "width", "layers", "heads", "feed_forward")
     config = Config(
@@ -362,11 +360,19 @@ def continued_model(checkpoint: Path, settings: Settings) -> MPO:
     if earlier.config.fusion != model.config.fusion:
         afresh += ("fusion.",)
         if earlier.config.fusion != "none":
-            log.warning(
-                "the starting checkpoint's %s fusion is dropped; share one with --fusion none", earlier.config.fusion
-            )
+            log.warning("the starting checkpoint's fusion is dropped; train a shared MLE stage with --fusion none")
     model.load_state_dict({k: v for k, v in earlier.state_dict().items() if not k.startswith(afresh)}, strict=False)
     return model
+
+
+def model_inputs(model: MPO, studies: list[Study], cache: Path | None, ranks: Ranks) -> Loader:
+    """The studies' pixels or, with a `cache`, the frozen backbone's features."""
+    config = model.config
+    pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing))
+    if not cache:
+        return pixels
+    setup = repr((config.preprocessing, config.views))
+    return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks))
 
 
 def run_stage(
@@ -404,28 +410,13 @@ def run_stage(
             ranks.wait()
         torch.manual_seed(settings.seed)
         model = (continued_model(start, settings) if start else new_model(settings, dataset)).to(ranks.device)
-        model.origin |= {
-            "settings": asdict(settings),
-            "layout": dataset.layout,
-            "studies": len(dataset.splits["train"]),
-        }
-        rewards = Rewards(
-            model.vocabulary,
-            settings,
-            str(ranks.device),
-            (tokenize(s.report, model.config.cleaning) for s in dataset.splits["train"]),
-        )
+        train, val = dataset.splits["train"], dataset.splits["val"]
+        model.origin |= {"settings": asdict(settings), "layout": dataset.layout, "studies": len(train)}
+        corpus = (tokenize(study.report, model.config.cleaning) for study in train)
+        rewards = Rewards(model.vocabulary, settings, str(ranks.device), corpus)
         trainer = Trainer({"mle": Likelihood, "rl": Reinforcement}[settings.stage](model, settings, rewards), ranks)
-
-        loaders = []
-        for studies in (dataset.splits["train"], dataset.splits["val"]):
-            loader = Loader(studies, pixel_reader(studies, settings.views, model.config.preprocessing))
-            if settings.freeze_backbone:
-                setup = repr((model.config.preprocessing, settings.views))
-                loader = Loader(
-                    studies, cache_features(model.extractor.eval(), loader, cache or run / "features", setup, ranks)
-                )
-            loaders.append(loader)
+        cache = (cache or run / "features") if settings.freeze_backbone else None
+        loaders = [model_inputs(model, studies, cache, ranks) for studies in (train, val)]
 
         if ranks.first:
             folder.open(record, start, resuming)

@@ -19,8 +19,8 @@ from rrg.text import END, Vocabulary, sentences
 TEXT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
 CLINICAL = ("f1", "precision", "recall")
 END_TOKEN = "<end>"
-F1_SCALE = 0.25  # F1 varies far more between samples than BLEU does, and would drown it at any mixed preference
-STRANGE_PHRASE = 0.2  # the share of a flaw that a three-word phrase counts for, if no training report has it
+F1_SCALE = 0.2  # F1 varies far more between samples than BLEU does, and would drown it at any mixed preference
+STRANGE_PHRASE = 0.1  # the share of a flaw that a three-word phrase counts for, if no training report has it
 
 Tokens = Sequence[str]
 TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]

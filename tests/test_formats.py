@@ -13,10 +13,10 @@ from rrg import runs
 
 CONFIG = """vocabulary objectives cleaning max_length preprocessing views backbone width layers heads feed_forward
 dropout patch_dropout fusion alpha modulation findings threshold"""
-SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width layers
-heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment epochs steps
-batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples baseline anchor
-flaw_penalty finding_bonus"""
+SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width
+layers heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment
+epochs steps batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples
+baseline anchor flaw_penalty finding_bonus"""
 PREPROCESSING = {"size", "resize", "resample", "mean", "std", "equalize"}
 MODULES = """encoder.embed.0 encoder.norm decoder.norm decoder.out fusion.expand fusion.attention.@ findings.head
 findings.embed encoder.layers.0.norm encoder.layers.0.attention.@ encoder.layers.0.feed_forward.#
@@ -66,7 +66,7 @@ def test_the_run_folder_and_its_checkpoints(drawings, tmp_path, monkeypatch):
 
 
 def test_the_same_weights_keep_their_meaning(exported):
-    """Constants and the order of operations are part of the format too. The weights here depend on their names alone."""
+    """Constants and the order of operations belong to the format too. These weights depend on their names alone."""
     model = MPO(exported[1].config).eval()
     for name, parameter in model.named_parameters():
         parameter.data = (torch.arange(parameter.numel()) * (1 + sum(name.encode()) % 7)).cos().view_as(parameter) / 2

@@ -37,7 +37,7 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline):
     grid = torch.tensor([[1, 0], [0.5, 0.5], [0, 1]])
     tokens = torch.tensor(reports * 3)
     each = (model(model.encode(features, grid[None]), tokens) + model.barred).softmax(2).gather(2, tokens[..., None])
-    chances = (each[:, 0] * each[:, 1] ** (tokens[:, :1] != END)).view(3, -1)
+    chances = (each[:, 0] * each[:, 1].where(tokens[:, :1] != END, 1)).view(3, -1)
     torch.testing.assert_close(chances.sum(1), torch.ones(3))
     (-(chances * (grid @ table.T)).sum(1).mean()).backward()
     exact = gradient(model)
