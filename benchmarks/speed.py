@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -172,7 +172,7 @@ def start_up(model: Path, device: str) -> dict[str, float]:
 
 def training(device: str, rounds: int) -> dict[str, float]:
     """Batch 8, four samples a study, 60 tokens, the backbone training."""
-    settings = Settings(batch_size=8, samples=4, lr=1e-5, backbone_lr=1e-6, labeler="rules")
+    settings = Settings(stage="rl", batch_size=8, samples=4, lr=1e-5, backbone_lr=1e-6, labeler="rules")
     ranks, rng = Ranks(torch_device(device)), Random(1)
     model = paper_model(60).to(ranks.device)
     pixels, studies = (
@@ -190,7 +190,7 @@ def training(device: str, rounds: int) -> dict[str, float]:
 
     rewards = TimedRewards(model.vocabulary, settings, device, [tokenize(study.report) for study in studies])
     mle = train.Trainer(train.Likelihood(paper_model(60).to(ranks.device), settings, rewards), ranks)
-    rl = train.Trainer(train.Reinforcement(model, replace(settings, stage="rl"), rewards), ranks)
+    rl = train.Trainer(train.Reinforcement(model, settings, rewards), ranks)
     steps = iter(range(1, 10**6))
     jobs: dict[str, Job] = {
         "mle_step": lambda: mle.update(pixels, studies, next(steps), 0),
