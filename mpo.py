@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -347,7 +347,7 @@ class MPO(nn.Module):
         if config.fusion == "none":
             preference = torch.full_like(preference, 1 / len(config.objectives))
         patches, added = self.fusion(self.encoder(features), preference)
-        attentions = [layer.cross_attention for layer in self.decoder.layers]
+        attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
         # What is added to all patches cancels in the softmax over their keys, and leaves only a bias on their values.
         value_bias = torch.stack([F.linear(added, attention.value.weight) for attention in attentions], dim=2)

@@ -77,6 +77,14 @@ class Stage(nn.Module):
         super().__init__()
         self.model, self.settings, self.rewards = model, settings, rewards
 
+    def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
+        """Rows of statistics on some validation studies."""
+        raise NotImplementedError
+
+    def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
+        """From all those rows, the score that selects a checkpoint, higher being better, and what to log."""
+        raise NotImplementedError
+
     def targets(self, studies: list[Study]) -> Tensor:
         config = self.model.config
         ids = (self.model.vocabulary.encode(tokenize(s.report, config.cleaning), config.max_length) for s in studies)
@@ -94,7 +102,7 @@ class Stage(nn.Module):
 
     def generation_loss(self, features: Tensor, weights: Tensor, studies: list[Study], tokens: float) -> Tensor:
         """Eq. 7, summed over the studies and divided by `tokens`; plus the loss of the findings head, if any."""
-        model, findings, head_loss = self.model, None, 0.0
+        model, findings, head_loss = self.model, None, features.new_zeros(())
         if model.config.findings:
             findings = self.true_findings(studies)
             head_loss = F.binary_cross_entropy_with_logits(model.findings.logits(features), findings[:, 0])
@@ -113,7 +121,7 @@ class Likelihood(Stage):
         return {"loss": self.generation_loss(self.model.features(inputs), weights, studies, tokens)}
 
     def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
-        """Statistics that add up over the validation split."""
+        """One row: the loss, the tokens and the BLEU counts, which all add up."""
         features, tokens = self.model.features(inputs), int((self.targets(studies) != IGNORED).sum())
         mean = tokens / len(studies)
         loss = mean * self(features, studies, mean)["loss"].item()
@@ -122,10 +130,9 @@ class Likelihood(Stage):
             found = self.model.generate(features, [preference.uniform(len(self.model.config.objectives))])
             reports = (self.model.vocabulary.decode(hypothesis.ids) for (hypothesis,) in found)
             counts = [bleu_counts(*pair) for pair in zip(reports, self.references(studies), strict=True)]
-        return [[loss, tokens, *sum(counts)]]
+        return [[loss, tokens, *np.sum(counts, axis=0)]]
 
     def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
-        """The score that selects a checkpoint, higher being better, and what to log."""
         loss, tokens, *counts = measures.sum(0)
         scores = {"loss": loss / tokens}
         if self.settings.select == "bleu4":

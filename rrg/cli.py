@@ -37,8 +37,9 @@ class Command(click.Command):
     def main(self, *args: Any, **kwargs: Any) -> Any:
         log.handlers, log.propagate = [_Notices()], False
         log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+        kwargs["standalone_mode"] = False
         with one_line_errors():
-            return super().main(*args, **kwargs | {"standalone_mode": False})
+            return super().main(*args, **kwargs)
 
 
 @contextmanager

@@ -47,7 +47,8 @@ def read_description(folder: Path) -> Description:
     fields = with_tuples(read_versioned_json(folder / DESCRIPTION, EXPORT_FORMAT))
     del fields["format"]
     try:
-        return Description(**fields | {"preprocessing": Preprocessing(**with_tuples(fields["preprocessing"]))})
+        fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
+        return Description(**fields)
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / DESCRIPTION} has been altered; copy the model again") from error
 

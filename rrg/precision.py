@@ -55,7 +55,7 @@ def _quantize_convolutions(encoder: onnx.ModelProto, pixels: np.ndarray, objecti
             return next(self.feeds, None)
 
     # The CNN is all that the first convolution reaches through these operators.
-    cnn, reached = [], set()
+    cnn, reached = [], set[str]()
     for node in encoder.graph.node:
         if node.op_type == "Conv" or (node.op_type in ("Relu", "Add", "MaxPool") and reached & set(node.input)):
             cnn.append(node)

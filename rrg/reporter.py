@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,7 @@ class Reporter:
         return self._draft([self._read(images)], weights)[0]
 
     def _read(self, images: Source | Sequence[Source]) -> Views:
-        sources = images if isinstance(images, list | tuple) else [images]
+        sources: Sequence[Any] = images if isinstance(images, list | tuple) else [images]
         return read_views(sources, self._description.views, self._description.preprocessing)
 
     def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[list[Report]]:

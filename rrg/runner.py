@@ -2,6 +2,7 @@
 
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -75,9 +76,11 @@ class Runner:
                 if device == "cuda":
                     raise UserError(f"CUDA was asked for, but {error}; mend that or pass --device cpu") from error
                 log.warning("running on the CPU: %s", error)
-        if self.device == "cpu":
-            self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
-        self.encoder = open_session(folder / ENCODER, self.device, threads)
+        with ThreadPoolExecutor(1) as pool:  # side by side, for a quicker start
+            encoder = pool.submit(open_session, folder / ENCODER, self.device, threads)
+            if self.device == "cpu":
+                self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
+            self.encoder = encoder.result()
 
     def generate(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[list[Hypothesis]]:
         """The report of each study [B, V, size, size] at each preference [P, M]."""

@@ -131,7 +131,8 @@ def resolve(flags: dict[str, Any], earlier: dict[str, Any] | None = None) -> Set
                     f"the starting checkpoint has {option_name(name)} {earlier[name]}, not {flags[name]}; "
                     "leave the flag out, or train another MLE stage"
                 )
-    values = {"data": f"data/{flags['dataset']}"} | both | passed_on | (rl if flags["stage"] == "rl" else mle)
+    values: dict[str, Any] = {"data": f"data/{flags['dataset']}"}
+    values |= both | passed_on | (rl if flags["stage"] == "rl" else mle)
     values |= RECIPES[(values | flags).get("recipe", "default")]
     if earlier and not earlier["findings"]:  # only the MLE stage can teach the decoder to follow a prompt
         if flags.get("findings") and flags["stage"] == "rl":

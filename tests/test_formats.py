@@ -72,7 +72,7 @@ def test_the_same_weights_keep_their_meaning(exported):
         parameter.data = (torch.arange(parameter.numel()) * (1 + sum(name.encode()) % 7)).cos().view_as(parameter) / 2
     features = torch.arange(3 * 512.0).sin().view(1, 3, 512)
     logits = model(model.encode(features, torch.tensor([[[0.45, 0.55]]])), torch.tensor([[4, 2, 0]]))
-    torch.testing.assert_close(logits[0, -1, :4], torch.tensor(GOLDEN), atol=2e-3, rtol=0)
+    torch.testing.assert_close(logits[0, -1, :4], torch.tensor([2.3794, -0.6296, -1.3696, 0.0874]), atol=2e-3, rtol=0)
 
 
 def signature(path):
