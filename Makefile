@@ -1,8 +1,7 @@
 PYTHON := .venv/bin/python
 MODEL ?= model
-RUN ?= runs/pairs
 
-.PHONY: demo test pairs ablations gpu-check
+.PHONY: demo test gpu-check
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(PYTHON) || python3 -m venv .venv
@@ -25,3 +24,5 @@ test: .venv/installed
 gpu-check: .venv/installed
 	$(PYTHON) benchmarks/gpu_parity.py
 	$(PYTHON) benchmarks/speed.py --device cuda
+
+include benchmarks/pairs.mk

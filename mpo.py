@@ -300,8 +300,8 @@ class Decoder(nn.Module):
         start = past[0].shape[2] if past else 0
         positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
         x = self.dropout(self.embed(tokens) * self.embed.embedding_dim**0.5 + positions)
-        owners = torch.arange(rows, device=tokens.device) * memory.condition.shape[0] // rows
-        condition = memory.condition.index_select(0, owners)  # [R, L, 3, D]
+        beams = rows // memory.condition.shape[0]
+        condition = memory.condition[:, None].expand(-1, beams, -1, -1, -1).flatten(0, 1)  # [R, L, 3, D]
         cache: Cache = []
         for i, layer in enumerate(self.layers):
             x, present = layer(x, memory.keys[i], memory.values[i], condition[:, i], past[2 * i : 2 * i + 2])

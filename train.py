@@ -67,6 +67,7 @@ from rrg.threads import read_ahead
 
 IGNORED = -100  # pads the targets of Eq. 7
 MAX_GRADIENT_NORM = 1.0
+TEXT_ANCHOR = 0.05  # the share of --anchor left at a text objective's corner, where the reward itself minds the wording
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
 
 
@@ -101,15 +102,16 @@ class Stage(nn.Module):
         return torch.from_numpy(found[:, None, :NO_FINDING]).float().to(self.model.device)
 
     def generation_loss(self, features: Tensor, weights: Tensor, studies: list[Study], tokens: float) -> Tensor:
-        """Eq. 7, summed over the studies and divided by `tokens`; plus the loss of the findings head, if any."""
+        """Eq. 7 for each study [B], divided by `tokens`; plus the loss of the findings head, if any."""
         model, findings, head_loss = self.model, None, features.new_zeros(())
         if model.config.findings:
             findings = self.true_findings(studies)
-            head_loss = F.binary_cross_entropy_with_logits(model.findings.logits(features), findings[:, 0])
+            predicted = model.findings.logits(features)
+            head_loss = F.binary_cross_entropy_with_logits(predicted, findings[:, 0], reduction="none").mean(1)
         targets = self.targets(studies).to(model.device, non_blocking=True)
         logits = model(model.encode(features, weights.to(model.device), findings), targets.clamp(min=END))
-        loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
-        return loss / tokens + len(studies) * head_loss
+        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
+        return losses.view_as(targets).sum(1) / tokens + head_loss
 
 
 class Likelihood(Stage):
@@ -118,7 +120,7 @@ class Likelihood(Stage):
     def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         """Sums over the studies. `tokens` is the mean length of the whole update's targets."""
         weights = torch.tensor(preference.uniform(len(self.model.config.objectives))).expand(len(studies), 1, -1)
-        return {"loss": self.generation_loss(self.model.features(inputs), weights, studies, tokens)}
+        return {"loss": self.generation_loss(self.model.features(inputs), weights, studies, tokens).sum()}
 
     def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
         """One row: the loss, the tokens and the BLEU counts, which all add up."""
@@ -155,8 +157,8 @@ class Reinforcement(Stage):
     def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
-        features = model.features(inputs)
-        memory = model.encode(features, weights.to(model.device), self.prompt(features, weights, studies))
+        features, on_device = model.features(inputs), weights.to(model.device)
+        memory = model.encode(features, on_device, self.prompt(features, on_device, studies))
         references = self.references(studies)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
@@ -170,21 +172,23 @@ class Reinforcement(Stage):
         torch.clear_autocast_cache()  # the weights that were cast for sampling carry no gradient
         loss = policy_loss(model, memory, samples, (weighted - baseline).to(model.device))
         if settings.anchor:
-            loss = loss + settings.anchor * self.generation_loss(features, weights, studies, tokens)
+            anchors = settings.anchor * (TEXT_ANCHOR + (1 - TEXT_ANCHOR) * self.clinical_share(on_device))
+            loss = loss + (anchors * self.generation_loss(features, on_device, studies, tokens)).sum()
         each = dict(zip(model.config.objectives, rewards.mean(1).sum(0), strict=True))
         return {"loss": loss, "reward": weighted.mean(1).sum()} | each
+
+    def clinical_share(self, weights: Tensor) -> Tensor:
+        return weights[:, 0, [name in CLINICAL for name in self.model.config.objectives]].sum(1)
 
     def prompt(self, features: Tensor, weights: Tensor, studies: list[Study]) -> Tensor | None:
         """The true findings, as often as the preference is clinical; else the predicted ones.
 
         Predicted findings are so often wrong that, given only those, the decoder learns to call everything normal.
         """
-        model = self.model
-        if not model.config.findings:
+        if not self.model.config.findings:
             return None
-        clinical = weights[..., [name in CLINICAL for name in model.config.objectives]].sum(2, keepdim=True)
-        told = (torch.rand_like(clinical) < clinical).to(model.device)
-        return torch.where(told, self.true_findings(studies), model.findings.likely(features, weights.to(model.device)))
+        told = (torch.rand_like(weights[:, 0, 0]) < self.clinical_share(weights))[:, None, None]
+        return torch.where(told, self.true_findings(studies), self.model.findings.likely(features, weights))
 
     def reward(self, samples: list[list[int]], references: list[list[str]]) -> Tensor:
         count = len(samples) // len(references)

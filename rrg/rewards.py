@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,8 @@ TEXT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
 CLINICAL = ("f1", "precision", "recall")
 END_TOKEN = "<end>"
 F1_SCALE = 0.2  # F1 varies far more between samples than BLEU does, and would drown it at any mixed preference
-STRANGE_PHRASE = 0.1  # the share of a flaw that a three-word phrase counts for, if no training report has it
+STRANGE_PHRASE = 0.025  # the share of a flaw that a four-word phrase counts for, if no training report has it
+CLINICAL_FLAW = 2.0  # a labeler reads any jumble of findings, so a flaw costs a clinical objective this much more
 
 Tokens = Sequence[str]
 TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]
@@ -64,7 +66,7 @@ def external_reward(name: str, device: str = "cpu") -> TextScorer:
 
 
 class Rewards:
-    """With `finding_bonus` and `flaw_penalty` at zero, these are the paper's rewards."""
+    """With `finding_bonus` and `flaw_penalty` at 0 and `brevity` at 1, these are the paper's rewards."""
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings, device: str, corpus: Iterable[Tokens]) -> None:
         """`corpus` is the training reports. Whatever cannot be loaded fails here, before the first step."""
@@ -76,7 +78,7 @@ class Rewards:
         self.external = {name: external_reward(name, device) for name in self.objectives if name not in TEXT + CLINICAL}
         self._findings: dict[str, np.ndarray] = {}
         if settings.stage == "rl" and settings.flaw_penalty:
-            self._phrases = {phrase for tokens in corpus for phrase in _trigrams(tokens)}
+            self._phrases = {phrase for tokens in corpus for phrase in _phrases(tokens)}
 
     def findings(self, references: Sequence[Tokens]) -> np.ndarray:
         """The positive observations [N, 14]. Each reference is labelled once."""
@@ -97,7 +99,9 @@ class Rewards:
             for report, has_end, reference in zip(reports, ended, references, strict=True)
         ]
         if order := max((int(name[4]) for name in self.objectives if name in TEXT[:4]), default=0):
-            columns.update(zip(TEXT, bleu([bleu_counts(*pair, order) for pair in pairs]).T, strict=False))
+            counts = np.array([bleu_counts(*pair, order) for pair in pairs], dtype=float)
+            counts[:, -1] *= self.settings.brevity  # the reference's length
+            columns.update(zip(TEXT, bleu(counts).T, strict=False))
         if "rouge_l" in self.objectives:
             columns["rouge_l"] = np.array([rouge_l(*pair) for pair in pairs])
         if self.clinical:
@@ -105,7 +109,8 @@ class Rewards:
 
         rewards = np.stack([columns[name] for name in self.objectives], axis=1)
         if self.settings.flaw_penalty:
-            rewards -= self.settings.flaw_penalty * np.array([*map(self._flaws, reports, ended)])[:, None]
+            costs = self.settings.flaw_penalty * np.where(np.isin(self.objectives, CLINICAL), CLINICAL_FLAW, 1)
+            rewards -= np.outer([*map(self._flaws, reports, ended)], costs)
         return rewards
 
     def _clinical(self, predicted: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:
@@ -121,12 +126,13 @@ class Rewards:
         found = sentences(tokens)
         repeated = len(found) - len(set(found))
         unfinished = not (ended and found and tokens[-1] == ".")
-        strange = sum(phrase not in self._phrases for phrase in _trigrams(tokens))
-        return repeated + unfinished + contradictions(" ".join(tokens)) + STRANGE_PHRASE * strange
+        empty = sum(pair == (".", ".") for pair in pairwise([".", *tokens]))
+        strange = sum(phrase not in self._phrases for phrase in _phrases(tokens))
+        return repeated + unfinished + empty + contradictions(" ".join(tokens)) + STRANGE_PHRASE * strange
 
 
-def _trigrams(tokens: Tokens) -> Iterator[tuple[str, str, str]]:
-    """Within sentences, with their start and their end."""
+def _phrases(tokens: Tokens) -> Iterator[tuple[str, ...]]:
+    """Four tokens at a time within each sentence, with its start and its end."""
     for words in sentences(tokens):
-        padded = (".", *words, ".")
-        yield from zip(padded, padded[1:], padded[2:], strict=False)
+        padded = (".", ".", *words, ".")
+        yield from zip(padded, padded[1:], padded[2:], padded[3:], strict=False)

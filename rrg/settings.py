@@ -69,8 +69,9 @@ class Settings:
     interval: float = _flag(0.1, float, "RL: preferences are drawn from this grid on the simplex.")
     samples: int = _flag(4, click.IntRange(1, 64), "RL: reports sampled for a study (N in Eq. 14).")
     baseline: str = _flag("others", ["greedy", "others"], "RL: the greedy report's reward, or the other samples' mean.")
-    anchor: float = _flag(0.05, _AMOUNT, "RL: the weight of Eq. 7's loss beside Eq. 14's.")
-    flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of a repeated, unfinished or contradictory sentence.")
+    anchor: float = _flag(0.4, _AMOUNT, "RL: the weight of Eq. 7's loss beside Eq. 14's, at a clinical corner.")
+    flaw_penalty: float = _flag(0.2, _AMOUNT, "RL: the cost of a repeated, unfinished or contradictory sentence.")
+    brevity: float = _flag(1.2, click.FloatRange(1, 4), "RL: BLEU rewards take a reference as this many times as long.")
     finding_bonus: float = _flag(1.0, _AMOUNT, "RL: within f1, the worth of naming abnormal findings rightly.")
 
 
@@ -113,6 +114,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "baseline": "greedy",
         "anchor": 0.0,
         "flaw_penalty": 0.0,
+        "brevity": 1.0,
         "finding_bonus": 0.0,
     },
 }

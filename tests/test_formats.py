@@ -16,7 +16,7 @@ dropout patch_dropout fusion alpha modulation findings threshold"""
 SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width
 layers heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment
 epochs steps batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples
-baseline anchor flaw_penalty finding_bonus"""
+baseline anchor flaw_penalty brevity finding_bonus"""
 PREPROCESSING = {"size", "resize", "resample", "mean", "std", "equalize"}
 MODULES = """encoder.embed.0 encoder.norm decoder.norm decoder.out fusion.expand fusion.attention.@ findings.head
 findings.embed encoder.layers.0.norm encoder.layers.0.attention.@ encoder.layers.0.feed_forward.#

@@ -1,0 +1,60 @@
+# The runs of docs/results.md: `make pairs DATA=FOLDER`, then `make ablations DATA=FOLDER`.
+# A finished stage is kept, and an interrupted one resumes.
+
+RUN ?= runs/pairs
+ROWS := $(RUN)-ablations
+
+PAIRS = $(PYTHON) train.py --dataset custom --cache $(RUN)/features \
+	--data "$(or $(DATA),$(error name the data set, as in make pairs DATA=FOLDER))"
+MLE = $(PAIRS) --stage mle --backbone resnet18 --freeze-backbone --width 128 --layers 2 --feed-forward 256 \
+	--max-length 80 --epochs 7 --lr 2e-3 --warmup 100 --lr-decay 0.8
+DEFAULT_RL = $(PAIRS) --stage rl --epochs 5 --lr 6e-4 --init $(RUN)/mle
+PAPER_RL = $(PAIRS) --stage rl --epochs 5 --lr 2e-4 --init $(ROWS)/base/mle
+
+SEEDS := $(addprefix default-seed,1 2) $(addprefix paper-seed,0 1 2)
+FUSIONS := $(addprefix fusion-,none concat add mul)
+# The default recipe, less one of its parts.
+no-findings := --no-findings
+no-modulation := --no-modulation
+no-others := --baseline greedy
+no-bonus := --finding-bonus 0
+no-flaws := --flaw-penalty 0
+no-anchor := --anchor 0
+PARTS := no-findings no-modulation no-others no-bonus no-flaws no-anchor
+
+.PHONY: pairs ablations pairs-mle base-mle base
+
+pairs: pairs-mle
+	$(DEFAULT_RL) --run $(RUN)
+	$(PYTHON) evaluate.py --run $(RUN)
+
+ablations: pairs base $(SEEDS) $(FUSIONS) $(PARTS)
+	ln -sfn $(abspath $(RUN)) $(ROWS)/default-seed0
+	$(PYTHON) benchmarks/ablations.py $(addprefix $(ROWS)/,default-seed0 $(SEEDS) base $(FUSIONS) $(PARTS))
+
+pairs-mle: .venv/installed
+	$(MLE) --threshold 0.15 --run $(RUN)
+
+base-mle: pairs-mle  # which fills the cache
+	$(MLE) --recipe paper --select loss --fusion none --run $(ROWS)/base
+
+EVALUATE = $(PYTHON) evaluate.py --run $(ROWS)/$@ > /dev/null
+
+base: base-mle
+	$(EVALUATE)
+
+default-seed%: pairs-mle
+	$(DEFAULT_RL) --seed $* --run $(ROWS)/$@
+	$(EVALUATE)
+
+no-%: pairs-mle
+	$(DEFAULT_RL) $($@) --run $(ROWS)/$@
+	$(EVALUATE)
+
+paper-seed%: base-mle
+	$(PAPER_RL) --fusion pvf --seed $* --run $(ROWS)/$@
+	$(EVALUATE)
+
+fusion-%: base-mle
+	$(PAPER_RL) --fusion $* --run $(ROWS)/$@
+	$(EVALUATE)
