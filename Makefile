@@ -13,7 +13,8 @@ demo: .venv/installed
 	$(PYTHON) train.py --stage mle --dataset synthetic
 	$(PYTHON) train.py --stage rl --dataset synthetic
 	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
-	$(PYTHON) infer.py $(MODEL)/test_input.png --model $(MODEL) --pref 1,0 --pref 0,1
+	image=$$($(PYTHON) examples/borderline.py $(MODEL) data/synthetic/images) && echo $$image && \
+		$(PYTHON) infer.py $$image --model $(MODEL) --pref 1,0 --pref 0,1
 
 test: .venv/installed
 	$(PYTHON) -m ruff check .

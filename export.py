@@ -198,8 +198,8 @@ def check_against_pytorch(model: MPO, graphs: runner.Runner, pixels: np.ndarray,
 
 
 def write_test_case(model: MPO, folder: Path, graphs: runner.Runner, description: Description) -> None:
-    """A drawn chest and its expected output, which must be the same from the two graphs and from the whole one."""
-    synthetic.draw([], 320, random.Random(0)).save(folder / exported.TEST_IMAGE)
+    """A drawn chest with an effusion, and its report: the same from the two graphs and from the whole one."""
+    synthetic.draw([synthetic.Finding("effusion", "left", 0.8)], 320, random.Random(0)).save(folder / exported.TEST_IMAGE)
     views = [folder / exported.TEST_IMAGE] * description.views
     pixels = read_views(views, description.views, description.preprocessing).pixels[None]
     weights = np.array([uniform(len(description.objectives))], np.float32)

@@ -21,7 +21,7 @@ TEXT = ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")
 CLINICAL = ("f1", "precision", "recall")
 END_TOKEN = "<end>"
 F1_SCALE = 0.2  # F1 varies far more between samples than BLEU does, and would drown it at any mixed preference
-STRANGE_PHRASE = 0.025  # the share of a flaw that a four-word phrase counts for, if no training report has it
+STRANGE_PHRASE = 0.05  # the share of a flaw that a four-word phrase counts for, if no training report has it
 CLINICAL_FLAW = 2.0  # a labeler reads any jumble of findings, so a flaw costs a clinical objective this much more
 
 Tokens = Sequence[str]

@@ -70,7 +70,7 @@ class Settings:
     samples: int = _flag(4, click.IntRange(1, 64), "RL: reports sampled for a study (N in Eq. 14).")
     baseline: str = _flag("others", ["greedy", "others"], "RL: the greedy report's reward, or the other samples' mean.")
     anchor: float = _flag(0.4, _AMOUNT, "RL: the weight of Eq. 7's loss beside Eq. 14's, at a clinical corner.")
-    flaw_penalty: float = _flag(0.2, _AMOUNT, "RL: the cost of a repeated, unfinished or contradictory sentence.")
+    flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of a repeated, unfinished or contradictory sentence.")
     brevity: float = _flag(1.2, click.FloatRange(1, 4), "RL: BLEU rewards take a reference as this many times as long.")
     finding_bonus: float = _flag(1.0, _AMOUNT, "RL: within f1, the worth of naming abnormal findings rightly.")
 
@@ -101,7 +101,7 @@ PRESETS: dict[str, tuple[dict[str, Any], dict[str, Any], dict[str, Any]]] = {
         {"backbone": "resnet10", "weights": "random", "image_size": 64, "max_length": 48, "min_count": 1}
         | {"width": 64, "layers": 2, "feed_forward": 128, "patch_dropout": 0.1, "augment": False},
         {"epochs": 12, "lr": 2e-3, "backbone_lr": 1e-3, "lr_decay": 0.9, "warmup": 20},
-        _RL | {"epochs": 10, "lr": 3e-4, "freeze_backbone": True},
+        _RL | {"epochs": 6, "lr": 3e-4, "freeze_backbone": True},
     ),
 }
 
