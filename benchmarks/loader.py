@@ -1,11 +1,12 @@
 """How fast one thread turns JPEGs of MIMIC's size into model input, against a full decode.
 
-python -m benchmarks.loader [IMAGE] [--repeats 20] [--json]
+python benchmarks/loader.py [IMAGE] [--repeats 20] [--json]
 """
 
 import io
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from pathlib import Path
 import click
 import numpy as np
 from PIL import Image
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from rrg.images import Preprocessing, read_image
 
