@@ -13,14 +13,6 @@ PAPER_RL = $(PAIRS) --stage rl --epochs 6 --lr 2e-4 --init $(ROWS)/base/mle
 
 SEEDS := $(addprefix default-seed,1 2) $(addprefix paper-seed,0 1 2)
 FUSIONS := $(addprefix fusion-,none concat add mul)
-# The default recipe, less one of its parts.
-no-findings := --no-findings
-no-modulation := --no-modulation
-no-others := --baseline greedy
-no-bonus := --finding-bonus 0
-no-flaws := --flaw-penalty 0
-no-anchor := --anchor 0
-PARTS := no-findings no-modulation no-others no-bonus no-flaws no-anchor
 
 .PHONY: pairs ablations pairs-mle base-mle base
 
@@ -28,12 +20,12 @@ pairs: pairs-mle
 	$(DEFAULT_RL) --run $(RUN)
 	$(PYTHON) evaluate.py --run $(RUN)
 
-ablations: pairs base $(SEEDS) $(FUSIONS) $(PARTS)
+ablations: pairs base $(SEEDS) $(FUSIONS)
 	ln -sfn $(abspath $(RUN)) $(ROWS)/default-seed0
-	$(PYTHON) benchmarks/ablations.py $(addprefix $(ROWS)/,default-seed0 $(SEEDS) base $(FUSIONS) $(PARTS))
+	$(PYTHON) benchmarks/ablations.py $(addprefix $(ROWS)/,default-seed0 $(SEEDS) base $(FUSIONS))
 
 pairs-mle: .venv/installed
-	$(MLE) --threshold 0.15 --run $(RUN)
+	$(MLE) --run $(RUN)
 
 base-mle: pairs-mle  # which fills the cache
 	$(MLE) --recipe paper --select loss --fusion none --run $(ROWS)/base
@@ -45,10 +37,6 @@ base: base-mle
 
 default-seed%: pairs-mle
 	$(DEFAULT_RL) --seed $* --run $(ROWS)/$@
-	$(EVALUATE)
-
-no-%: pairs-mle
-	$(DEFAULT_RL) $($@) --run $(ROWS)/$@
 	$(EVALUATE)
 
 paper-seed%: base-mle
