@@ -8,8 +8,8 @@ PAIRS = $(PYTHON) train.py --dataset custom --cache $(RUN)/features \
 	--data "$(or $(DATA),$(error name the data set, as in make pairs DATA=FOLDER))"
 MLE = $(PAIRS) --stage mle --backbone resnet18 --freeze-backbone --width 128 --layers 2 --feed-forward 256 \
 	--max-length 80 --epochs 7 --lr 2e-3 --warmup 100 --lr-decay 0.8
-DEFAULT_RL = $(PAIRS) --stage rl --epochs 6 --lr 6e-4 --init $(RUN)/mle
-PAPER_RL = $(PAIRS) --stage rl --epochs 6 --lr 2e-4 --init $(ROWS)/base/mle
+DEFAULT_RL = $(PAIRS) --stage rl --epochs 4 --lr 6e-4 --init $(RUN)/mle
+PAPER_RL = $(PAIRS) --stage rl --epochs 4 --lr 2e-4 --init $(ROWS)/base/mle
 
 SEEDS := $(addprefix default-seed,1 2) $(addprefix paper-seed,0 1 2)
 FUSIONS := $(addprefix fusion-,none concat add mul)
