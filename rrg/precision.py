@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from tqdm import tqdm
 
+from rrg.balance import PASSING, balanced
 from rrg.clinical import clinical_scores, positives
 from rrg.errors import log
 from rrg.exported import Description
@@ -21,6 +22,7 @@ from rrg.runner import Runner
 from rrg.text import Vocabulary, tokenize
 
 SCORE_TOLERANCE = 0.01
+EXACT_CONVOLUTIONS = 5  # the first ones stay in fp32: their 8-bit activations would lose a radiograph's faint contrasts
 
 
 def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
@@ -46,26 +48,28 @@ def to_int8(
 def _quantize_convolutions(encoder: onnx.ModelProto, pixels: np.ndarray, objectives: int) -> onnx.ModelProto:
     from onnxruntime import quantization as q
 
+    preference = np.full((1, 1, objectives), 1 / objectives, np.float32)
+    feeds = [{"pixels": study[None], "preference": preference} for study in pixels]
+
     class Calibration(q.CalibrationDataReader):
-        def __init__(self) -> None:
-            preference = np.full((1, 1, objectives), 1 / objectives, np.float32)
-            self.feeds = iter([{"pixels": study[None], "preference": preference} for study in pixels])
+        remaining = iter(feeds)
 
         def get_next(self) -> dict[str, np.ndarray] | None:
-            return next(self.feeds, None)
+            return next(self.remaining, None)
 
-    # The CNN is all that the first convolution reaches through these operators.
+    # The CNN is all that the convolutions reach through passing operators.
+    exact = [node.name for node in encoder.graph.node if node.op_type == "Conv"][:EXACT_CONVOLUTIONS]
     cnn, reached = [], set[str]()
     for node in encoder.graph.node:
-        if node.op_type == "Conv" or (node.op_type in ("Relu", "Add", "MaxPool") and reached & set(node.input)):
+        if (node.op_type == "Conv" and node.name not in exact) or (node.op_type in PASSING and reached & {*node.input}):
             cnn.append(node)
             reached.update(node.output)
-    if sum(node.op_type == "Conv" for node in cnn) < 2:  # a vision Transformer
+    if not cnn:  # a vision Transformer
         return encoder
 
     with tempfile.TemporaryDirectory() as scratch, _quietly():
         source, target = Path(scratch, "fp32.onnx"), Path(scratch, "int8.onnx")
-        onnx.save(encoder, source)
+        onnx.save(balanced(encoder, feeds), source)
         q.quantize_static(
             source,
             target,
