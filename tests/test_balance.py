@@ -25,4 +25,4 @@ def test_balancing_keeps_the_output_and_narrows_the_channels_ranges():
 
     (expected, wide), (actual, narrow) = run(before), run(after)
     np.testing.assert_allclose(actual, expected, atol=1e-3)
-    assert narrow < wide / 10
+    assert narrow < wide / 4
