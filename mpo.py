@@ -262,7 +262,9 @@ class DecoderLayer(nn.Module):
         self.feed_forward = feed_forward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Tensor, past: Cache) -> tuple[Tensor, Cache]:
+    def forward(
+        self, x: Tensor, keys: Tensor, values: Tensor, condition: Tensor, past: Cache, in_place: bool
+    ) -> tuple[Tensor, Cache]:
         """x is [R, T, D] and condition [R, 3, D]. With a past, T is 1."""
         value_bias, scale, shift = condition.split(1, dim=1)
         if self.modulated:
@@ -270,7 +272,10 @@ class DecoderLayer(nn.Module):
 
         normed = self.self_norm(x)
         present = list(self.self_attention.project(normed))
-        if past:
+        if in_place:
+            past[0][:, :, -1:], past[1][:, :, -1:] = present
+            present = past
+        elif past:
             present = [torch.cat(pair, dim=2) for pair in zip(past, present, strict=True)]
         x = x + self.dropout(self.self_attention(normed, *present, causal=not past))
 
@@ -295,16 +300,21 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
 
-    def forward(self, tokens: Tensor, memory: Memory, past: Sequence[Tensor] = ()) -> tuple[Tensor, Cache]:
+    def forward(
+        self, tokens: Tensor, memory: Memory, past: Sequence[Tensor] = (), in_place: bool = False
+    ) -> tuple[Tensor, Cache]:
+        """With `in_place`, the past ends in a spare position for this token, and is filled instead of copied."""
         rows, length = tokens.shape
         start = past[0].shape[2] if past else 0
+        if in_place:
+            start -= 1
         positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
         x = self.dropout(self.embed(tokens) * self.embed.embedding_dim**0.5 + positions)
         beams = rows // memory.condition.shape[0]
         condition = memory.condition[:, None].expand(-1, beams, -1, -1, -1).flatten(0, 1)  # [R, L, 3, D]
         cache: Cache = []
         for i, layer in enumerate(self.layers):
-            x, present = layer(x, memory.keys[i], memory.values[i], condition[:, i], past[2 * i : 2 * i + 2])
+            x, present = layer(x, memory.keys[i], memory.values[i], condition[:, i], past[2 * i : 2 * i + 2], in_place)
             cache += present
         return self.out(self.norm(x)), cache
 
@@ -341,11 +351,17 @@ class MPO(nn.Module):
         """Patch features of pixels [B, V, size, size]. Cached features [B, S, channels] pass through."""
         return self.extractor(inputs) if inputs.ndim == 4 else inputs.float()
 
-    def encode(self, features: Tensor, preference: Tensor, prompt: Tensor | None = None) -> Memory:
-        """Eq. 3 to 5, for preferences [B, P, M]. Training may give a `prompt` in place of the predicted findings."""
-        config = self.config
-        if config.fusion == "none":
-            preference = torch.full_like(preference, 1 / len(config.objectives))
+    def encode(self, features: Tensor, preference: Tensor) -> Memory:
+        """All the work before decoding, for preferences [B, P, M]."""
+        return self.prompted(self.fuse(features, preference), self.predicted_findings(features, preference))
+
+    def heeded(self, preference: Tensor) -> Tensor:
+        """A model without fusion is blind to the preference."""
+        return torch.full_like(preference, 1 / preference.shape[2]) if self.config.fusion == "none" else preference
+
+    def fuse(self, features: Tensor, preference: Tensor) -> Memory:
+        """Eq. 3 to 5: the memory before any prompt."""
+        config, preference = self.config, self.heeded(preference)
         patches, added = self.fusion(self.encoder(features), preference)
         attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
@@ -356,11 +372,18 @@ class MPO(nn.Module):
         if config.modulation:
             centred = MODULATION_GAIN * (preference - 1 / len(config.objectives))
             scale, shift = self.modulation(centred).unflatten(2, (2, config.layers, -1)).unbind(2)
-        if config.findings:
-            prompt = self.findings.likely(features, preference) if prompt is None else prompt
-            shift = shift + self.findings(prompt).unflatten(2, (config.layers, -1))
         condition = torch.stack([value_bias.float(), 1 + scale.float(), shift.float()], dim=3).flatten(0, 1)
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
+
+    def predicted_findings(self, features: Tensor, preference: Tensor) -> Tensor | None:
+        return self.findings.likely(features, self.heeded(preference)) if self.config.findings else None
+
+    def prompted(self, memory: Memory, findings: Tensor | None) -> Memory:
+        """The memory with `findings` [B, P, 13] added to each layer's shift. Training also prompts with true ones."""
+        if findings is None:
+            return memory
+        shift = self.findings(findings).flatten(0, 1).unflatten(1, (self.config.layers, 1, -1))
+        return memory._replace(condition=memory.condition + F.pad(shift.float(), (0, 0, 2, 0)))
 
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:
         """Teacher forcing: the logits [R, T, vocabulary] for each of the tokens `targets` [R, T]."""
@@ -371,10 +394,11 @@ class MPO(nn.Module):
         """`count` reports for each image and preference: ids [B*P*count, T], padded with END."""
         tokens = torch.full((len(memory.condition) * count, 1), END, device=self.device)
         ended = torch.zeros_like(tokens, dtype=torch.bool)
-        cache: Cache = []
+        _, heads, _, depth = memory.keys[0].shape
+        cache = memory.keys[0].new_empty(2 * self.config.layers, len(tokens), heads, self.config.max_length, depth)
         drawn = []
         for length in range(1, self.config.max_length + 1):
-            logits, cache = self.decoder(tokens, memory, cache)
+            logits, _ = self.decoder(tokens, memory, cache[:, :, :, :length].unbind(), in_place=True)
             logits = logits.float() + self.barred
             if not greedy:  # the Gumbel-max trick
                 logits -= torch.rand_like(logits).log_().neg_().log_()

@@ -101,7 +101,7 @@ class Stage(nn.Module):
         found = self.rewards.findings(self.references(studies))
         return torch.from_numpy(found[:, None, :NO_FINDING]).float().to(self.model.device)
 
-    def generation_loss(self, features: Tensor, weights: Tensor, studies: list[Study], tokens: float) -> Tensor:
+    def generation_loss(self, features: Tensor, fused: Memory, studies: list[Study], tokens: float) -> Tensor:
         """Eq. 7 for each study [B], divided by `tokens`; plus the loss of the findings head, if any."""
         model, findings, head_loss = self.model, None, features.new_zeros(())
         if model.config.findings:
@@ -109,7 +109,7 @@ class Stage(nn.Module):
             predicted = model.findings.logits(features)
             head_loss = F.binary_cross_entropy_with_logits(predicted, findings[:, 0], reduction="none").mean(1)
         targets = self.targets(studies).to(model.device, non_blocking=True)
-        logits = model(model.encode(features, weights.to(model.device), findings), targets.clamp(min=END))
+        logits = model(model.prompted(fused, findings), targets.clamp(min=END))
         losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
         return losses.view_as(targets).sum(1) / tokens + head_loss
 
@@ -120,7 +120,9 @@ class Likelihood(Stage):
     def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         """Sums over the studies. `tokens` is the mean length of the whole update's targets."""
         weights = torch.tensor(preference.uniform(len(self.model.config.objectives))).expand(len(studies), 1, -1)
-        return {"loss": self.generation_loss(self.model.features(inputs), weights, studies, tokens).sum()}
+        features = self.model.features(inputs)
+        fused = self.model.fuse(features, weights.to(self.model.device))
+        return {"loss": self.generation_loss(features, fused, studies, tokens).sum()}
 
     def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
         """One row: the loss, the tokens and the BLEU counts, which all add up."""
@@ -158,7 +160,8 @@ class Reinforcement(Stage):
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
         features, on_device = model.features(inputs), weights.to(model.device)
-        memory = model.encode(features, on_device, self.prompt(features, on_device, studies))
+        fused = model.fuse(features, on_device)
+        memory = model.prompted(fused, self.prompt(features, on_device, studies))
         references = self.references(studies)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
@@ -173,7 +176,7 @@ class Reinforcement(Stage):
         loss = policy_loss(model, memory, samples, (weighted - baseline).to(model.device))
         if settings.anchor:
             anchors = settings.anchor * (TEXT_ANCHOR + (1 - TEXT_ANCHOR) * self.clinical_share(on_device))
-            loss = loss + (anchors * self.generation_loss(features, on_device, studies, tokens)).sum()
+            loss = loss + (anchors * self.generation_loss(features, fused, studies, tokens)).sum()
         each = dict(zip(model.config.objectives, rewards.mean(1).sum(0), strict=True))
         return {"loss": loss, "reward": weighted.mean(1).sum()} | each
 

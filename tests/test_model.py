@@ -127,3 +127,14 @@ def test_a_bad_checkpoint_gets_one_line(tmp_path, spoil, message):
     with pytest.raises(UserError, match=message):
         MPO.load(path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_sampling_with_a_cache_filled_in_place_follows_teacher_forcing():
+    model = tiny_model()
+    model.decoder.out.bias.data[END] = -100
+    memory = model.encode(model.features(noise(2, 2)), PREFERENCES.expand(2, -1, -1))
+    steps = []
+    with model.decoder.out.register_forward_hook(lambda layer, inputs, logits: steps.append(logits)):
+        tokens = model.sample(memory, 2)
+    assert tokens.shape[1] == model.config.max_length and len(tokens.unique()) > 2
+    torch.testing.assert_close(torch.cat(steps, dim=1), model(memory, tokens), atol=1e-4, rtol=1e-4)
