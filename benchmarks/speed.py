@@ -208,7 +208,7 @@ def training(device: str, rounds: int) -> dict[str, float]:
 @click.command(cls=Command, help=__doc__)
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--only", type=click.Choice(["inference", "training"]))
-@click.option("--rounds", type=click.IntRange(min=1), default=15, help="For inference; training takes a fifth.")
+@click.option("--rounds", type=click.IntRange(min=1), default=15, help="The timed rounds of each contender.")
 @click.option("--keep", type=PATH, help="A folder in which to leave the exported models.")
 @click.option("--json", "as_json", is_flag=True)
 def main(device: str, only: str | None, rounds: int, keep: Path | None, as_json: bool) -> None:
@@ -217,7 +217,7 @@ def main(device: str, only: str | None, rounds: int, keep: Path | None, as_json:
     results: dict[str, float] = {"threads": cores()}
     if only != "inference":  # first, so that the peak memory is its own
         log.info("timing the training steps")
-        results |= training(device, max(3, rounds // 5))
+        results |= training(device, rounds)
     if only != "training":
         with tempfile.TemporaryDirectory() as scratch:
             folder = keep or Path(scratch)
