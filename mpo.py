@@ -353,15 +353,16 @@ class MPO(nn.Module):
 
     def encode(self, features: Tensor, preference: Tensor) -> Memory:
         """All the work before decoding, for preferences [B, P, M]."""
-        return self.prompted(self.fuse(features, preference), self.predicted_findings(features, preference))
+        findings = self.findings.likely(features, self._heeded(preference)) if self.config.findings else None
+        return self.prompted(self.fuse(features, preference), findings)
 
-    def heeded(self, preference: Tensor) -> Tensor:
+    def _heeded(self, preference: Tensor) -> Tensor:
         """A model without fusion is blind to the preference."""
         return torch.full_like(preference, 1 / preference.shape[2]) if self.config.fusion == "none" else preference
 
     def fuse(self, features: Tensor, preference: Tensor) -> Memory:
         """Eq. 3 to 5: the memory before any prompt."""
-        config, preference = self.config, self.heeded(preference)
+        config, preference = self.config, self._heeded(preference)
         patches, added = self.fusion(self.encoder(features), preference)
         attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
@@ -374,9 +375,6 @@ class MPO(nn.Module):
             scale, shift = self.modulation(centred).unflatten(2, (2, config.layers, -1)).unbind(2)
         condition = torch.stack([value_bias.float(), 1 + scale.float(), shift.float()], dim=3).flatten(0, 1)
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
-
-    def predicted_findings(self, features: Tensor, preference: Tensor) -> Tensor | None:
-        return self.findings.likely(features, self.heeded(preference)) if self.config.findings else None
 
     def prompted(self, memory: Memory, findings: Tensor | None) -> Memory:
         """The memory with `findings` [B, P, 13] added to each layer's shift. Training also prompts with true ones."""
