@@ -19,14 +19,14 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from rrg import controls, preference
+from rrg import preference
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
+from rrg.data.loader import Loader, Reader, pixel_reader
+from rrg.data.studies import SPLITS, Study
+from rrg.data.tables import write_csv
 from rrg.errors import UserError, log
-from rrg.files import sha256, write_bytes, write_json
-from rrg.labelers import LABELERS, load_labeler
-from rrg.labels import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.loader import Loader, Reader, pixel_reader
-from rrg.results import (
+from rrg.evaluation import controls
+from rrg.evaluation.results import (
     RESULTS_FORMAT,
     Results,
     check_comparable,
@@ -36,13 +36,14 @@ from rrg.results import (
     read_results,
     run_tables,
 )
-from rrg.rewards import external_reward
-from rrg.runs import StageFolder, find_checkpoint
-from rrg.scoring import Method, Report, ReportMetric, Scorer
-from rrg.steering import steering
-from rrg.studies import SPLITS, Study
-from rrg.tables import write_csv
+from rrg.evaluation.scoring import Method, Report, ReportMetric, Scorer
+from rrg.evaluation.steering import steering
+from rrg.files import sha256, write_bytes, write_json
+from rrg.metrics.labelers import LABELERS, load_labeler
+from rrg.metrics.objectives import external_reward
+from rrg.metrics.observations import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
 from rrg.text import default_protocol, readable, reference_tokens
+from rrg.training.run_folder import StageFolder, find_checkpoint
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -134,12 +135,12 @@ class Metrics:
         """Whatever is missing shows here, before the long part."""
         labeler, radcliq = self.labeler or default_labeler, self.radcliq or "radcliq" in objectives
         if self.device != "cpu" and (labeler == "chexbert" or radcliq or self.device == "cuda"):
-            from rrg.ranks import torch_device
+            from rrg.training.processes import torch_device
 
             self.device = torch_device(self.device).type
         extras = [own_metric(name) for name in objectives if ":" in name]
         if radcliq:
-            from rrg.radcliq import RadCliQ
+            from rrg.metrics.radcliq import RadCliQ
 
             extras.append(RadCliQ(self.device))
         return Method(load_labeler(labeler, self.device), self.uncertain, extras, self.meteor)
@@ -153,7 +154,7 @@ def own_metric(name: str) -> ReportMetric:
 def score_files(
     metrics: Metrics, predictions: Path, references: Path, text: str, pretokenized: bool, save_labels: Path | None
 ) -> Results:
-    from rrg.predictions import align
+    from rrg.evaluation.predictions import align
 
     _, *texts = align(predictions, references)
     if save_labels and save_labels.exists() and any(map(save_labels.samefile, (predictions, references))):
@@ -184,8 +185,8 @@ def evaluate_run(
     others = {str(place): read_results(place, split) for place in compare}
 
     from mpo import MPO
-    from rrg.datasets import load_dataset
-    from rrg.ranks import torch_device
+    from rrg.data.datasets import load_dataset
+    from rrg.training.processes import torch_device
 
     digest, model = sha256(checkpoint), MPO.load(checkpoint)
     config, settings = model.config, model.origin.get("settings")
@@ -346,8 +347,8 @@ def save(
     pixels: Reader,
 ) -> None:
     """Each file is replaced whole, and nothing else in the folder is touched."""
-    from rrg.page import Sample, page, sample_indices
-    from rrg.plot import pareto_png
+    from rrg.evaluation.page import Sample, page, sample_indices
+    from rrg.evaluation.plot import pareto_png
 
     references = scorer.references
     samples = [

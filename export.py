@@ -47,19 +47,20 @@ from torch import Tensor, nn
 
 import mpo
 from mpo import MPO, Config, Memory
-from rrg import exported, runner, synthetic
-from rrg.card import find_scores, model_card
-from rrg.datasets import load_dataset
+from rrg.data import synthetic
+from rrg.data.datasets import load_dataset
+from rrg.data.loader import Loader, pixel_reader
 from rrg.errors import UserError, log
-from rrg.exported import Description
+from rrg.exporting.card import find_scores, model_card
+from rrg.exporting.precision import agreement, to_fp16, to_int8
+from rrg.exporting.search_graph import with_search
 from rrg.files import atomic_folder, sha256, write_bytes, write_json, write_text
-from rrg.loader import Loader, pixel_reader
-from rrg.precision import agreement, to_fp16, to_int8
 from rrg.preference import uniform
-from rrg.runs import find_checkpoint
+from rrg.runtime import exported, runner
+from rrg.runtime.exported import Description
 from rrg.search import Stepper, beam_search
-from rrg.search_graph import with_search
 from rrg.text import readable
+from rrg.training.run_folder import find_checkpoint
 from rrg.views import read_views
 
 OPSET = 18

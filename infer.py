@@ -24,11 +24,11 @@ from PIL import Image
 
 import rrg
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
+from rrg.data.studies import Study
 from rrg.errors import UserError, log
-from rrg.exported import default_folder, read_description
 from rrg.files import write_bytes
 from rrg.preference import parse_all
-from rrg.studies import Study
+from rrg.runtime.exported import default_folder, read_description
 from rrg.threads import read_ahead
 
 if TYPE_CHECKING:
@@ -95,8 +95,8 @@ def main(
 
 
 def list_studies(source: Path, views: int) -> list[Study]:
-    from rrg.datasets import read_image_manifest
-    from rrg.folders import find_studies
+    from rrg.data.datasets import read_image_manifest
+    from rrg.data.folders import find_studies
 
     studies = list(find_studies(source, views) if source.is_dir() else read_image_manifest(source))
     if not studies:

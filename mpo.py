@@ -18,13 +18,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rrg.checkpoints import read_tensors, write_tensors
 from rrg.errors import UserError, first_line
 from rrg.files import with_tuples
 from rrg.images import Preprocessing
-from rrg.labels import NO_FINDING
 from rrg.limits import MAX_BEAM
+from rrg.metrics.observations import NO_FINDING
 from rrg.search import Hypothesis, beam_search
-from rrg.tensors import read_tensors, write_tensors
 from rrg.text import END, Vocabulary
 
 CHECKPOINT_FORMAT = 1

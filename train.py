@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from rrg.cli import PATH, Command, device_option
-from rrg.settings import Settings, options, resolve
+from rrg.training.settings import Settings, options, resolve
 
 
 @click.command(cls=Command)
@@ -48,22 +48,23 @@ from torch import Tensor, nn
 
 from mpo import CHECKPOINT_FORMAT, MPO, Config, Memory
 from rrg import preference
-from rrg.backbones import find_backbone
-from rrg.datasets import load_dataset
+from rrg.checkpoints import read_description
+from rrg.data.datasets import load_dataset
+from rrg.data.loader import Loader, pixel_reader, shuffled_batches
+from rrg.data.studies import Dataset, Study
 from rrg.errors import UserError, log
-from rrg.features import cache_features
-from rrg.labels import NO_FINDING
-from rrg.loader import Loader, pixel_reader, shuffled_batches
-from rrg.metrics import bleu, bleu_counts
-from rrg.monitor import Monitor
-from rrg.ranks import Ranks, join_ranks
-from rrg.resume import fingerprint, load_state, save_state, stop_requests
-from rrg.rewards import CLINICAL, Rewards, parse_objectives
-from rrg.runs import StageFolder, locked
-from rrg.studies import Dataset, Study
-from rrg.tensors import read_description
+from rrg.metrics.objectives import CLINICAL, parse_objectives
+from rrg.metrics.observations import NO_FINDING
+from rrg.metrics.overlap import bleu, bleu_counts
 from rrg.text import END, Vocabulary, default_protocol, reference_tokens, tokenize
 from rrg.threads import read_ahead
+from rrg.training.backbones import find_backbone
+from rrg.training.feature_cache import cache_features
+from rrg.training.monitor import Monitor
+from rrg.training.processes import Ranks, join_ranks
+from rrg.training.resume import fingerprint, load_state, save_state, stop_requests
+from rrg.training.rewards import Rewards
+from rrg.training.run_folder import StageFolder, locked
 
 IGNORED = -100  # pads the targets of Eq. 7
 MAX_GRADIENT_NORM = 1.0
@@ -414,7 +415,7 @@ def run_stage(
 
         # All that can be missing is found here, before anything of an earlier run is touched.
         if download and ranks.first:
-            from rrg.download import download_iu
+            from rrg.data.download import download_iu
 
             download_iu(Path(settings.data))
         if not ranks.first:

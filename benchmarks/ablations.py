@@ -14,7 +14,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from rrg.cli import PATH, Command
-from rrg.results import Results, check_comparable, read_results
+from rrg.evaluation.results import Results, check_comparable, read_results
 
 
 def figures(results: Results) -> dict[str, float]:

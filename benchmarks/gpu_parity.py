@@ -16,10 +16,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import export
 import train
 from mpo import MPO
-from rrg import runner
 from rrg.cli import Command
 from rrg.errors import UserError
-from rrg.ranks import torch_device
+from rrg.runtime import runner
+from rrg.training.processes import torch_device
 
 
 @click.command(cls=Command, help=__doc__)

@@ -20,8 +20,8 @@ import click
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from rrg.datasets import index_dataset
-from rrg.synthetic import choose_findings, describe
+from rrg.data.datasets import index_dataset
+from rrg.data.synthetic import choose_findings, describe
 
 IMAGES, STUDIES, PATIENTS = 377_110, 227_835, 65_379
 MAX_SECONDS, MAX_MEGABYTES = 60, 1000

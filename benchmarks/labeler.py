@@ -14,10 +14,10 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from rrg.clinical import clinical_scores, per_observation, positives
 from rrg.errors import UserError
-from rrg.labelers import LABELERS, load_labeler
-from rrg.labels import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
+from rrg.metrics.clinical import clinical_scores, per_observation, positives
+from rrg.metrics.labelers import LABELERS, load_labeler
+from rrg.metrics.observations import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
 from rrg.text import tokenize
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)

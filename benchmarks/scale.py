@@ -18,7 +18,7 @@ import click
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from rrg import synthetic
+from rrg.data import synthetic
 
 SMALL = "--dataset synthetic --image-size 32 --width 32 --layers 1 --max-length 16 --batch-size 50 --epochs 1"
 

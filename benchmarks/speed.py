@@ -33,16 +33,17 @@ sys.path.insert(0, str(ROOT))
 import export
 import train
 from mpo import MPO, Config
-from rrg import runner, synthetic
 from rrg.cli import PATH, Command
+from rrg.data import synthetic
+from rrg.data.studies import Study
 from rrg.errors import log
 from rrg.preference import grid
-from rrg.ranks import Ranks, torch_device
-from rrg.rewards import Rewards
-from rrg.settings import Settings
-from rrg.studies import Study
+from rrg.runtime import runner
 from rrg.text import END, Vocabulary, tokenize
 from rrg.threads import cores
+from rrg.training.processes import Ranks, torch_device
+from rrg.training.rewards import Rewards
+from rrg.training.settings import Settings
 
 TOKENS, BEAM, VOCABULARY = 40, 3, 760
 Job = Callable[[], object]

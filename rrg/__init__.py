@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rrg.errors import UserError
 
 if TYPE_CHECKING:
-    from rrg.reporter import Report, Reporter
+    from rrg.runtime.reporter import Report, Reporter
 
 __all__ = ["Report", "Reporter", "UserError"]
 
@@ -16,7 +16,7 @@ __all__ = ["Report", "Reporter", "UserError"]
 def __getattr__(name: str) -> Any:
     """Import onnxruntime on first use: training does without it."""
     if name in __all__:
-        from rrg import reporter
+        from rrg.runtime import reporter
 
         return getattr(reporter, name)
     raise AttributeError(f"module 'rrg' has no attribute {name!r}")

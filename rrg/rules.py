@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rrg import phrases
-from rrg.labels import BLANK, NEGATIVE, NO_FINDING, OBSERVATIONS, POSITIVE, SUPPORT_DEVICES, UNCERTAIN
+from rrg.metrics import phrases
+from rrg.metrics.observations import BLANK, NEGATIVE, NO_FINDING, OBSERVATIONS, POSITIVE, SUPPORT_DEVICES, UNCERTAIN
 
 OPACITY, EDEMA = OBSERVATIONS.index("Lung Opacity"), OBSERVATIONS.index("Edema")
 IN_THE_LUNGS = {OPACITY, EDEMA, *map(OBSERVATIONS.index, ("Consolidation", "Pneumonia", "Atelectasis"))}

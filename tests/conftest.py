@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from rrg import synthetic
+from rrg.data import synthetic
 from rrg.errors import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)

@@ -6,7 +6,7 @@ import random
 import textwrap
 from pathlib import Path
 
-from rrg.synthetic import choose_findings, describe, draw
+from rrg.data.synthetic import choose_findings, describe, draw
 
 SPLIT_OF = ["train", "validate", "test", "train", "train", "train"]  # by patient, in turn
 

@@ -9,7 +9,7 @@ from tiny import SIZES, succeed
 
 import train
 from mpo import MPO
-from rrg import runs
+from rrg.training import run_folder as runs
 
 CONFIG = """vocabulary objectives cleaning max_length preprocessing views backbone width layers heads feed_forward
 dropout patch_dropout fusion alpha modulation findings threshold"""

@@ -237,8 +237,8 @@ def test_threads_get_the_same_pixels():
 def test_plain_images_load_neither_pydicom_nor_torch(tmp_path):
     (tmp_path / "a.png").write_bytes(FORMS["png"])
     code = """
-import sys, pathlib, rrg.folders, rrg.sr, rrg.views
-for study in rrg.folders.find_studies(pathlib.Path(sys.argv[1]), 1):
+import sys, pathlib, rrg.data.folders, rrg.sr, rrg.views
+for study in rrg.data.folders.find_studies(pathlib.Path(sys.argv[1]), 1):
     print(rrg.views.read_views(study.images, 1, rrg.views.Preprocessing()).pixels.shape)
 print({"pydicom", "highdicom", "torch", "imagecodecs", "tifffile"} & set(sys.modules))
 """
@@ -250,7 +250,7 @@ FUZZ = """
 import logging, pathlib, random, sys
 from rrg.errors import UserError
 from rrg.fhir import diagnostic_report
-from rrg.folders import identify
+from rrg.data.folders import identify
 from rrg.images import Preprocessing
 from rrg.sr import structured_report, write_sr
 from rrg.views import read_views

@@ -6,7 +6,7 @@ from tiny import FUSIONS, noise, tiny_model
 
 from mpo import MPO, Memory
 from rrg import UserError
-from rrg.tensors import write_tensors
+from rrg.checkpoints import write_tensors
 from rrg.text import END
 
 PREFERENCES = torch.tensor([[1.0, 0.0], [0.3, 0.7], [0.0, 1.0]])

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 from tiny import ROOT, python
 
-from rrg import synthetic
+from rrg.data import synthetic
 
 SMALL = "--image-size 48 --width 48 --layers 1 --feed-forward 64 --max-length 40"
 

@@ -1,0 +1,136 @@
+"""Group a folder's images into studies for batch inference. Only first bytes and DICOM headers are read."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rrg import dicom
+from rrg.data.studies import Study
+from rrg.errors import UserError, log
+from rrg.images import SIGNATURE_BYTES, image_format
+from rrg.views import Projection, projection
+
+# A file named like this is taken whatever it holds, so that a corrupt one gives an error and does not vanish.
+IMAGE_SUFFIXES = {".dcm", ".dicom", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".jp2", ".webp"}
+IU_NAME = re.compile(r"(.+_IM-\d+)-\d{4}(-\d+)?(\.dcm)?\.\w+")
+DICOMDIR = "1.2.840.10008.1.3.10"
+SURPLUS = "image(s) that are not the chosen views of their study"
+
+
+class Candidate(NamedTuple):
+    """One DICOM image of a study. The best sorts first."""
+
+    doubt: int  # 0 for a chest radiograph, 1 if it draws a warning, 2 if it will be refused
+    projection: Projection
+    not_pa: bool
+    age: float  # a retake is younger than the image that it replaces
+    path: str
+
+
+def find_studies(folder: Path, views: int) -> Iterator[Study]:
+    """Plain images come as they are met. DICOM studies come last, as their files may lie anywhere."""
+    if not folder.is_dir():
+        raise UserError(f"{folder} is not a folder")
+    skipped: Counter[str] = Counter()
+    by_uid: dict[str, list[Candidate]] = defaultdict(list)
+    found = False
+    for directory, files in walk(folder, skipped):
+        loose = []
+        for path in files:
+            match identify(path):
+                case None:
+                    skipped["file(s) that are not images"] += 1
+                case (uid, candidate):
+                    by_uid[uid].append(candidate)
+                case _:
+                    loose.append(path)
+        for name, paths in group_by_name(loose, views, directory == folder).items():
+            found = True
+            skipped[SURPLUS] += len(paths[views:])
+            yield Study((directory / name).relative_to(folder).as_posix(), tuple(map(str, paths[:views])), "")
+    for uid, candidates in by_uid.items():
+        chosen = choose(candidates, views)
+        skipped[SURPLUS] += len(candidates) - len(chosen)
+        yield Study(uid, tuple(candidate.path for candidate in chosen), "")
+    for what, count in (+skipped).items():
+        log.warning("skipped %d %s", count, what)
+    if not found and not by_uid:
+        raise UserError(f"{folder} holds no PNG, JPEG, TIFF or DICOM image")
+
+
+def walk(folder: Path, skipped: Counter[str]) -> Iterator[tuple[Path, list[Path]]]:
+    """Each directory with its files, sorted, without hidden names. Links are followed, except round in a circle."""
+
+    def unreadable(_: OSError) -> None:
+        skipped["folder(s) that cannot be read"] += 1
+
+    for root, directories, names in os.walk(folder, onerror=unreadable, followlinks=True):
+        directory = Path(root)
+        above = (folder / parent for parent in directory.relative_to(folder).parents)
+        if directory.is_symlink() and any(directory.samefile(parent) for parent in above):
+            directories.clear()
+            continue
+        directories[:] = sorted(name for name in directories if not name.startswith("."))
+        yield directory, [directory / name for name in sorted(names) if not name.startswith(".")]
+
+
+def identify(path: Path) -> tuple[str, Candidate] | Path | None:
+    """A DICOM image with its study's UID, or the path of any other image, or None for what is not an image."""
+    named_as_image = path if path.suffix.lower() in IMAGE_SUFFIXES else None
+    try:
+        if not path.is_file():
+            return named_as_image
+        with path.open("rb") as file:
+            start = file.read(SIGNATURE_BYTES)
+            kind = image_format(start)
+            if kind != "DICOM":
+                return path if kind else named_as_image
+            file.seek(0)
+            header = dicom.read_dataset(file, header_only=True)
+        if "Rows" not in header:
+            sop_class = dicom.text(header, "SOPClassUID") or dicom.text(header.file_meta, "MediaStorageSOPClassUID")
+            return None if is_not_an_image(sop_class) else path
+        uid = dicom.text(header, "StudyInstanceUID")
+        try:
+            doubt = 1 if dicom.check_header(header) else 0
+        except UserError:
+            doubt = 2
+        taken = dicom.text(header, "AcquisitionDate") + dicom.text(header, "AcquisitionTime")[:6].ljust(6, "0")
+        age = -int(taken) if re.fullmatch("[0-9]{6,14}", taken) else 0
+        candidate = Candidate(doubt, projection(header), dicom.text(header, "ViewPosition") != "PA", age, str(path))
+        return (uid, candidate) if uid else path
+    except (OSError, UserError):
+        return path  # reading it for inference gives the reason
+
+
+def is_not_an_image(sop_class: str) -> bool:
+    """Whether an object without rows is meant to have none, like a report, or is an image cut short."""
+    from pydicom.uid import UID
+
+    uid = UID(sop_class)
+    return uid == DICOMDIR or (uid.type == "SOP Class" and "Image" not in uid.name)
+
+
+def group_by_name(paths: list[Path], views: int, at_top: bool) -> dict[str, list[Path]]:
+    """The studies among one directory's plain images, by name. The name "." is the directory's own."""
+    exams = {path: match[1] for path in paths if views > 1 and (match := IU_NAME.fullmatch(path.name))}
+    if len(paths) == views == 2 and not at_top and len(set(exams.values())) < 2:
+        return {".": paths}
+    stems = Counter(path.stem for path in paths)
+    groups = defaultdict(list)
+    for path in paths:
+        unique = stems[path.stem] == 1 and not os.path.lexists(path.parent / path.stem) and path.stem.strip(".")
+        groups[exams.get(path, path.stem if unique else path.name)].append(path)
+    return groups
+
+
+def choose(candidates: list[Candidate], views: int) -> list[Candidate]:
+    """The best frontal view, and the best lateral one. A study with nothing usable keeps one file, for the error."""
+    first, *others = sorted(candidates)
+    others = [other for other in others if other.doubt < 2]
+    # The second view is the one most unlike the first.
+    others.sort(key=lambda other: (other.doubt, -abs(other.projection - first.projection)))
+    return sorted([first, *others[: views - 1]], key=lambda candidate: candidate.projection)

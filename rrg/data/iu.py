@@ -1,0 +1,156 @@
+"""IU X-Ray as the National Library of Medicine publishes it, and as Kaggle does."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rrg.data.download import IU_IMAGES, IU_REPORTS, members, unpack
+from rrg.data.sections import select
+from rrg.data.studies import Dataset, Study, frontal_first, seeded_split
+from rrg.data.tables import read_rows
+from rrg.errors import UserError, first_line, log
+
+NLM_REPORTS = ("ecgen-radiology", "NLMCXR_reports/ecgen-radiology", IU_REPORTS)
+KAGGLE_REPORTS = "indiana_reports.csv"
+KAGGLE_VIEWS = "indiana_projections.csv"
+MAX_XML_BYTES = 2**20
+
+_IMAGE_FOLDERS = ("NLMCXR_png", "NLMCXR_png/*", "images/images_normalized", "images_normalized", "images", ".")
+# One image is CXR1_1_IM-0001-3001.png to NLM, and 1_IM-0001-3001.dcm.png to Kaggle.
+_IMAGE_NAME = re.compile(r"(?:CXR)?(\d+)_(?:\d+_)?(IM-[\d-]+)(?:\.dcm)?\.png")
+_STUDY_ID = re.compile(r"(?:CXR)?0*(\d+)(?:_.*|\.0)?")
+
+
+class _Images:
+    """The image files under a data folder and their views, whichever publisher named them."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = self._find(folder)
+        if not self.files and (folder / IU_IMAGES).is_file():
+            unpack(folder / IU_IMAGES)
+            self.files = self._find(folder)
+        self.folder = Path(next(iter(self.files.values()))).parent if self.files else folder / "images"
+
+        self.views: dict[str, str] = {}
+        self.listed: dict[str, list[str]] = defaultdict(list)
+        for table in sorted(folder.glob(f"{KAGGLE_VIEWS}*"))[:1]:
+            columns = {"uid": (), "filename": (), "projection": ()}
+            for row in read_rows(table, columns, required=list(columns)):
+                self.views[_image_key(row["filename"])] = row["projection"]
+                self.listed[_study_id(row["uid"], row.where)].append(row["filename"])
+        if not self.views:
+            log.warning(
+                "NLM does not say which image is frontal, so the first by name is taken; "
+                "put Kaggle's %s in %s to be sure",
+                KAGGLE_VIEWS,
+                folder,
+            )
+
+    @staticmethod
+    def _find(folder: Path) -> dict[str, str]:
+        files: dict[str, str] = {}
+        for place in _IMAGE_FOLDERS:
+            for file in sorted(folder.glob(f"{place}/*.png")):
+                if _IMAGE_NAME.fullmatch(file.name):
+                    files.setdefault(_image_key(file.name), str(file))
+        return files
+
+    def locate(self, names: list[str]) -> tuple[str, ...]:
+        """Paths, frontal first. An absent file gets the path where it belongs, to be reported later."""
+        keyed = {_image_key(name): name for name in sorted(names)}
+        paths = {key: self.files.get(key) or str(self.folder / name) for key, name in keyed.items()}
+        return frontal_first([(path, self.views.get(key, "")) for key, path in paths.items()])
+
+
+def _image_key(name: str) -> str:
+    match = _IMAGE_NAME.fullmatch(name)
+    return f"{match[1]}_{match[2]}.png" if match else name
+
+
+def _study_id(text: str, where: str) -> str:
+    if match := _STUDY_ID.fullmatch(text):
+        return f"CXR{match[1]}"
+    raise UserError(f"{where}: {text[:40]!r} is not an IU report number; restore the file as it was downloaded")
+
+
+def _dataset(studies: list[Study], layout: str, source: Path) -> Dataset:
+    studies.sort(key=lambda study: (len(study.id), study.id))  # by number, however the files were listed
+    log.info("%s gives no split, so it gets a seeded 7:1:2 one; published scores use R2Gen's annotation.json", source)
+    return Dataset(seeded_split(studies), layout, source)
+
+
+def index_kaggle(reports: Path, sections: str) -> Dataset:
+    if not any(reports.parent.glob(f"{KAGGLE_VIEWS}*")):
+        raise UserError(f"{reports} needs {KAGGLE_VIEWS} beside it, which names each report's images")
+    images = _Images(reports.parent)
+    columns = {"uid": (), "findings": (), "impression": ()}
+    studies = []
+    for row in read_rows(reports, columns, required=list(columns)):
+        name = _study_id(row["uid"], row.where)
+        text = select(row["findings"], row["impression"], sections)
+        studies.append(Study(name, images.locate(images.listed[name]), text))
+    return _dataset(studies, "kaggle", reports)
+
+
+def index_nlm(reports: Path, sections: str) -> Dataset:
+    """`reports` is the archive, or a folder of its XML files."""
+    parsed = [_parse_xml(content, where, sections) for where, content in _xml_files(reports)]
+    if not parsed:
+        raise UserError(f"{reports} holds no XML report; delete it and run with --download")
+    folder = reports.parent if reports.is_file() or reports.name == "ecgen-radiology" else reports
+    images = _Images(folder.parent if folder.name == "NLMCXR_reports" else folder)
+    return _dataset([Study(name, images.locate(files), text) for name, files, text in parsed], "nlm", reports)
+
+
+def _xml_files(reports: Path) -> Iterator[tuple[str, bytes]]:
+    if reports.is_file():
+        for name, content in members(reports):
+            if name.match("[!.]*.xml"):  # macOS adds a "._" file beside each
+                yield f"{reports}, {name}", content
+    else:
+        for path in sorted(reports.glob("[!.]*.xml")):
+            with path.open("rb") as file:
+                yield str(path), file.read(MAX_XML_BYTES + 1)
+
+
+def _parse_xml(content: bytes, where: str, sections: str) -> tuple[str, list[str], str]:
+    """A report's id, image file names and text."""
+    from defusedxml import DefusedXmlException, ElementTree
+
+    remedy = "restore the file as it was downloaded"
+    if len(content) > MAX_XML_BYTES:
+        raise UserError(f"{where} is larger than {MAX_XML_BYTES:,} bytes, so it is not an IU report; {remedy}")
+    try:
+        root = ElementTree.fromstring(content, forbid_dtd=True)
+    except DefusedXmlException as error:
+        raise UserError(f"{where} declares a DTD or entities, which can reach outside the file; {remedy}") from error
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise UserError(f"{where} is not valid XML ({first_line(error)}); {remedy}") from error
+    uid = root.find("uId")
+    if uid is None:
+        raise UserError(f"{where} has no uId element, so it is not an IU report; move it out of the folder")
+    files = [f"{image.get('id', '')}.png" for image in root.iter("parentImage")]
+    if outside := [name for name in files if re.search(r"[/\\:]", name)]:
+        raise UserError(f"{where} reaches outside the image folder with {outside[0]!r}; {remedy}")
+    text = {part.get("Label"): (part.text or "").strip() for part in root.iter("AbstractText")}
+    report = select(text.get("FINDINGS", ""), text.get("IMPRESSION", ""), sections)
+    return _study_id(uid.get("id", ""), where), files, report
+
+
+def with_published_images(dataset: Dataset) -> Dataset:
+    """R2Gen's split and reports with NLM's or Kaggle's image files, for a folder that lacks R2Gen's own."""
+    images = _Images(dataset.source.parent)
+    if not images.files:
+        return dataset
+    log.info("R2Gen's own image files are absent; taking each study's from %s", images.folder)
+    names = defaultdict(list)
+    for key in images.files:
+        names[f"CXR{key.split('_')[0]}"].append(key)
+    names.update(images.listed)
+
+    def relocated(study: Study) -> Study:
+        return replace(study, images=images.locate(names[study.id.split("_")[0]]) or study.images)
+
+    return replace(dataset, splits={split: list(map(relocated, studies)) for split, studies in dataset.splits.items()})

@@ -1,0 +1,1 @@
+"""What evaluate.py needs: scoring, controls, results, the plot and the page."""

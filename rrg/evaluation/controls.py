@@ -1,0 +1,171 @@
+"""What can be scored without looking at the image, and whether a model does better."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence, Set
+from typing import TypeVar
+
+import numpy as np
+
+from rrg.evaluation.scoring import Report, Row, Scored, Scorer, average, interval
+from rrg.evaluation.steering import corners, direction, watched
+from rrg.metrics.clinical import example_scores, micro_f1
+from rrg.metrics.observations import NO_FINDING
+from rrg.metrics.overlap import bleu, rouge_l
+from rrg.text import sentences
+
+TRAINING_SAMPLE = 2000  # reports from which a fixed one is built
+FREQUENT_SENTENCES = 100  # the candidates for BLEU
+ROUGE_SENTENCES, ROUGE_SAMPLE = 30, 200  # fewer for ROUGE-L, which meets each reference in turn
+LABELLED_SENTENCES = 3000  # searched for one that states each finding
+SHUFFLES = 5
+
+Item = TypeVar("Item")
+Sentence = tuple[str, ...]
+Merit = Callable[[list[Report]], np.ndarray]  # what each report would score as the answer to every training study
+
+
+def training_sample(items: Sequence[Item]) -> list[Item]:
+    return [items[index] for index in np.random.default_rng(0).permutation(len(items))[:TRAINING_SAMPLE]]
+
+
+def fixed_reports(
+    training: Sequence[Report],
+    findings: Callable[[Sequence[Report]], np.ndarray],
+    objectives: Sequence[str] = (),
+    barred: Set[str] = frozenset(),
+) -> dict[str, Report]:
+    """The best single report of training sentences for each of bleu1, the text objectives, abnormal_f1 and f1.
+
+    A score gets no report of its own where an earlier one does as well. `findings` gives the positive observations of
+    reports. Words that the model may not write are `barred` here too.
+    """
+    counts = Counter(one for report in training for one in sentences(report.tokens) if barred.isdisjoint(one))
+    frequent = [sentence for sentence, _ in counts.most_common(LABELLED_SENTENCES)] or [()]
+    commonest: dict[bytes, Sentence] = {}  # for each finding, or pair of them
+    for sentence, stated in zip(frequent, findings([_joined([one]) for one in frequent]), strict=True):
+        if stated.sum() <= 2:
+            commonest.setdefault(stated.tobytes(), sentence)
+    true = findings(training)
+
+    def rouge(reports: list[Report]) -> np.ndarray:
+        return np.mean([[rouge_l(one.tokens, other.tokens) for one in reports] for other in training[:ROUGE_SAMPLE]], 0)
+
+    def f1(reports: list[Report]) -> np.ndarray:
+        return np.array([example_scores(*np.broadcast_arrays(row, true))["f1"].mean() for row in findings(reports)])
+
+    def abnormal_f1(reports: list[Report]) -> np.ndarray:
+        rows = findings(reports)[:, :NO_FINDING]
+        return np.array([micro_f1(*np.broadcast_arrays(row, true[:, :NO_FINDING])) for row in rows])
+
+    searches: dict[str, tuple[list[Sentence], Merit]] = {
+        f"bleu{n}": (frequent[:FREQUENT_SENTENCES], _bleu_merit(training, n))
+        for n in range(1, 5)
+        if n == 1 or f"bleu{n}" in objectives
+    }
+    if "rouge_l" in objectives:
+        searches["rouge_l"] = frequent[:ROUGE_SENTENCES], rouge
+    clinical = list(commonest.values()) or frequent[:1]
+    searches |= {"abnormal_f1": (clinical, abnormal_f1), "f1": (clinical, f1)}
+
+    best: dict[str, Report] = {}
+    for name, (candidates, merit) in searches.items():
+        report = _climb(candidates, merit)
+        if not best or merit([report])[0] > merit(list(best.values())).max():
+            best[name] = report
+    return best
+
+
+def _climb(candidates: list[Sentence], merit: Merit) -> Report:
+    """Insert the sentence that gains most, or else drop or exchange one, until nothing gains."""
+    chosen: list[Sentence] = []
+    best = -np.inf
+    while True:
+        unused = [sentence for sentence in candidates if sentence not in chosen]
+        places = range(len(chosen), -1, -1)
+        additions = [[*chosen[:at], sentence, *chosen[at:]] for at in places for sentence in unused]
+        replacements: list[list[Sentence]] = [[]] * (len(chosen) > 1) + [[sentence] for sentence in unused]
+        changes = [chosen[:at] + new + chosen[at + 1 :] for at in places[1:] for new in replacements]
+        for moves in filter(None, (additions, changes)):
+            merits = merit([_joined(move) for move in moves])
+            if merits.max() > best:
+                chosen, best = moves[merits.argmax()], merits.max()
+                break
+        else:
+            return _joined(chosen)
+
+
+def _joined(chosen: Sequence[Sentence]) -> Report:
+    return Report.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
+
+
+def _bleu_merit(training: Sequence[Report], order: int) -> Merit:
+    """Corpus BLEU with no pass over the corpus: an n-gram's k-th use is matched by each reference that has a k-th."""
+    orders = range(1, order + 1)
+    matching = Counter(use for report in training for n in orders for use in _uses(report.tokens, n))
+    reference_length = sum(len(report.tokens) for report in training)
+
+    def counts(report: Report) -> list[int]:
+        uses = [_uses(report.tokens, n) for n in orders]
+        matches = [sum(matching[use] for use in some) for some in uses]
+        return [*matches, *(len(some) * len(training) for some in uses), reference_length]
+
+    return lambda reports: bleu([counts(report) for report in reports])[:, -1]
+
+
+def _uses(tokens: Sentence, n: int) -> list[tuple[Sentence, int]]:
+    grams = Counter(tokens[start : start + n] for start in range(len(tokens) - n + 1))
+    return [(gram, k) for gram, count in grams.items() for k in range(count)]
+
+
+def derangement(count: int, seed: int) -> np.ndarray:
+    """A permutation that leaves nothing in its place, for two items or more."""
+    cycle = np.random.default_rng(seed).permutation(count)
+    return np.roll(cycle, 1)[cycle.argsort()]
+
+
+def shuffled(reports: Sequence[Report], scorer: Scorer, shuffles: int) -> Scored:
+    """The scores on other studies' images. A report depends on its image alone, so moving the reports will do."""
+    orders = (derangement(len(reports), seed) for seed in range(shuffles))
+    return average([scorer([reports[index] for index in order], skip_meteor=True) for order in orders])
+
+
+def compare(
+    preferences: Sequence[dict[str, float]], grid: Sequence[Scored], shuffles: Sequence[Scored], fixed: Sequence[Scored]
+) -> list[Row]:
+    """The model's lead over each blind control on each watched score, at the grid's best corner for that score."""
+    ends = corners(np.array([list(preference.values()) for preference in preferences]))
+    found = []
+    for name in watched(list(preferences[0])):
+        sign = direction(name)
+        corner = max(ends, key=lambda index: sign * grid[index].scores[name])
+        strongest = max(fixed, key=lambda control: sign * control.scores[name])
+        for kind, control in (("fixed_reports", strongest), ("shuffled_images", shuffles[corner])):
+            low, high = interval(_lead(name, grid[corner].resampled, control.resampled))
+            found.append(
+                {
+                    "score": name,
+                    "preference": preferences[corner],
+                    "control": kind,
+                    "model_score": grid[corner].scores[name],
+                    "control_score": control.scores[name],
+                    "lead": float(_lead(name, grid[corner].scores, control.scores)),
+                    "interval": [low, high],
+                    "beaten": low > 0,
+                }
+            )
+    return found
+
+
+def _lead(name: str, ours: Row, theirs: Row) -> np.ndarray:
+    """Rounded, as the mean of equal scores may differ from them in the last digit. Adding 0 turns -0 into 0."""
+    return np.round(direction(name) * (ours[name] - theirs[name]), 12) + 0
+
+
+def blind_warnings(comparisons: Sequence[Row]) -> list[str]:
+    names = {"fixed_reports": "a fixed report that ignores the image", "shuffled_images": "itself on shuffled images"}
+    return [
+        f"on {one['score']} the model does not beat {names[one['control']]}: {one['model_score']:.3f} against "
+        f"{one['control_score']:.3f} (95% interval of its lead: {one['interval'][0]:+.3f} to {one['interval'][1]:+.3f})"
+        for one in comparisons
+        if not one["beaten"]
+    ]

@@ -1,0 +1,160 @@
+"""Reports to a row of scores: text metrics, clinical scores, signs of collapse, and bootstrap intervals."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rrg.metrics.clinical import clinical_scores, example_scores, per_observation, positives
+from rrg.metrics.meteor import meteor
+from rrg.metrics.observations import NO_FINDING, SUPPORT_DEVICES, Labeler
+from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
+from rrg.rules import contradictions
+from rrg.text import sentences, tokenize
+
+RESAMPLES = 1000
+AVERAGING = {
+    "bleu": "corpus",
+    "rouge_l": "mean of reports",
+    "f1": "example-based over 14 observations",
+    "abnormal_f1": "micro over the 13 observations other than No Finding",
+}
+
+Row = dict[str, Any]
+ReportMetric = Callable[[Sequence[str], Sequence[str]], Mapping[str, np.ndarray]]  # named values for each report
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    tokens: tuple[str, ...]  # for the text metrics
+    text: str  # for the labeler and the learned metrics
+    cut: bool = False  # by the length limit
+
+    @classmethod
+    def of_tokens(cls, tokens: Sequence[str], cut: bool = False) -> "Report":
+        return cls(tuple(tokens), " ".join(tokens), cut)
+
+    @classmethod
+    def of_text(cls, text: str, cleaning: str) -> "Report":
+        """The cleaning `none` only splits on white space."""
+        return cls(tuple(text.split() if cleaning == "none" else tokenize(text, cleaning)), text)
+
+
+@dataclass(frozen=True)
+class Method:
+    labeler: Labeler
+    uncertain: str = "negative"
+    extras: Sequence[ReportMetric] = ()
+    meteor: bool = False
+
+    @property
+    def description(self) -> Row:
+        return {"labeler": self.labeler.name, "uncertain": self.uncertain, "averaging": AVERAGING}
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Row
+    resampled: dict[str, np.ndarray]  # each headline score on each bootstrap resample
+
+    @property
+    def row(self) -> Row:
+        return self.scores | {"intervals": {name: interval(values) for name, values in self.resampled.items()}}
+
+
+class Scorer:
+    """Scores sets of reports against one list of references.
+
+    Every set meets the same resamples of the studies, so the difference of two sets' `resampled` is paired.
+    """
+
+    def __init__(self, references: Sequence[Report], method: Method) -> None:
+        self.references, self.method = references, method
+        self._labels: dict[str, np.ndarray] = {}
+        self.true = self.findings(references)
+        count, rng = len(references), np.random.default_rng(0)
+        self._times_drawn = np.stack(
+            [np.bincount(rng.integers(count, size=count), minlength=count).astype(np.uint8) for _ in range(RESAMPLES)]
+        )
+
+    def labels(self, reports: Sequence[Report]) -> np.ndarray:
+        """The labeler's statuses. It sees each distinct text once."""
+        if new := [text for text in dict.fromkeys(report.text for report in reports) if text not in self._labels]:
+            self._labels.update(zip(new, self.method.labeler(new), strict=True))
+        return np.array([self._labels[report.text] for report in reports])
+
+    def findings(self, reports: Sequence[Report]) -> np.ndarray:
+        return positives(self.labels(reports), self.method.uncertain)
+
+    def __call__(self, reports: Sequence[Report], skip_meteor: bool = False) -> Scored:
+        pairs = [(report.tokens, reference.tokens) for report, reference in zip(reports, self.references, strict=True)]
+        predicted = self.findings(reports)
+        counts = np.array([bleu_counts(*pair) for pair in pairs])
+        each = {"rouge_l": np.array([rouge_l(*pair) for pair in pairs])} | example_scores(predicted, self.true)
+        for metric in self.method.extras:
+            each |= metric([report.text for report in reports], [reference.text for reference in self.references])
+
+        scores: Row = {f"bleu{n}": float(value) for n, value in enumerate(bleu(counts.sum(0)), start=1)}
+        if self.method.meteor:
+            texts = ([" ".join(tokens) for tokens in side] for side in zip(*pairs, strict=True))
+            scores["meteor"] = None if skip_meteor else meteor(*texts)
+        scores |= {name: float(values.mean()) for name, values in each.items()}
+        scores |= clinical_scores(predicted, self.true) | signs_of_collapse(reports, predicted, self.true)
+        scores["observations"] = per_observation(predicted, self.true)
+        return Scored(scores, self._resample(counts, each, predicted))
+
+    def _resample(
+        self, counts: np.ndarray, each: dict[str, np.ndarray], predicted: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """Every score is a function of sums over the studies, and a resample only weights those sums."""
+        claimed, present = predicted[:, :NO_FINDING], self.true[:, :NO_FINDING]
+        columns = np.column_stack([counts, (claimed & present).sum(1), claimed.sum(1) + present.sum(1), *each.values()])
+        sums = np.concatenate([part @ columns for part in np.array_split(self._times_drawn, 20)])
+        corpora, (hits, mentions, *totals) = sums[:, : counts.shape[1]], sums[:, counts.shape[1] :].T
+        return (
+            {f"bleu{n}": values for n, values in enumerate(bleu(corpora).T, start=1)}
+            | {name: total / len(columns) for name, total in zip(each, totals, strict=True)}
+            | {"abnormal_f1": 2 * hits / np.maximum(mentions, 1)}
+        )
+
+
+def signs_of_collapse(reports: Sequence[Report], predicted: np.ndarray, true: np.ndarray) -> Row:
+    """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
+    repeated, unfinished, contradictory = np.mean([_flaws(report) for report in reports], axis=0).tolist()
+    abnormal = true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding
+    missed = ~predicted[abnormal, :SUPPORT_DEVICES].any(1)
+    return {
+        "distinct_reports": len({report.tokens for report in reports}),
+        "length": float(np.mean([len(report.tokens) for report in reports])),
+        "repeated_sentences": repeated,
+        "unfinished": unfinished,
+        "contradictions": contradictory,
+        "abnormal_as_normal": float(missed.mean()) if abnormal.any() else None,
+    }
+
+
+@lru_cache(maxsize=2**16)
+def _flaws(report: Report) -> tuple[bool, bool, bool]:
+    found = sentences(report.tokens)
+    unfinished = report.cut or not report.text.rstrip().endswith(".")
+    return len(set(found)) < len(found), unfinished, contradictions(report.text) > 0
+
+
+def interval(resampled: np.ndarray) -> list[float]:
+    """The 95% percentile interval."""
+    return np.percentile(resampled, [2.5, 97.5]).tolist()
+
+
+def average(several: Sequence[Scored]) -> Scored:
+    """The mean of each score, over several sets of reports for the same studies."""
+    return Scored(_mean([one.scores for one in several]), _mean([one.resampled for one in several]))
+
+
+def _mean(values: Sequence[Any]) -> Any:
+    if isinstance(values[0], dict):
+        return {name: _mean([value[name] for value in values]) for name in values[0]}
+    if not isinstance(values[0], np.ndarray) and (None in values or len(set(values)) == 1):
+        return None if None in values else values[0]  # a count stays a whole number
+    return sum(values) / len(values)

@@ -1,0 +1,1 @@
+"""What export.py needs: the search graph, the precisions and the model card."""

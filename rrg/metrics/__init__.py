@@ -1,0 +1,1 @@
+"""Text metrics, labelers, clinical scores and RadCliQ."""

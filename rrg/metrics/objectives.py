@@ -1,0 +1,53 @@
+"""The scores that a preference can weigh, by name."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from rrg.errors import UserError, first_line
+
+BLEU_ORDERS = {"bleu1": 1, "bleu2": 2, "bleu3": 3, "bleu4": 4}
+TEXT = (*BLEU_ORDERS, "rouge_l")
+CLINICAL = ("f1", "precision", "recall")  # those that score a labeler's observations
+
+TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]
+
+
+def parse_objectives(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(","))
+    for name in names:
+        if name not in (*TEXT, *CLINICAL, "radcliq") and ":" not in name:
+            raise UserError(f"unknown objective {name!r}; use {', '.join(TEXT + CLINICAL)}, radcliq or module:function")
+    if len(set(names)) < len(names):
+        raise UserError(f"--objectives {text} names one twice; name each once")
+    return names
+
+
+def external_reward(name: str, device: str = "cpu") -> TextScorer:
+    """`radcliq`, negated so that higher is better, or a user's `module:function`, on hypotheses and references."""
+    if name == "radcliq":
+        from rrg.metrics.radcliq import RadCliQ
+
+        scorer = RadCliQ(device)
+        return lambda hypotheses, references: -scorer(hypotheses, references)["radcliq"]
+
+    module, _, attribute = name.partition(":")
+    if module.partition(".")[0] in sys.stdlib_module_names:  # the name may come from someone else's checkpoint
+        raise UserError(f"the reward {name} is in Python's own library; name a function of yours")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        function = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise UserError(f"cannot load the reward {name} ({first_line(error)}); put it on PYTHONPATH") from error
+
+    def checked(hypotheses: Sequence[str], references: Sequence[str]) -> np.ndarray:
+        values = np.asarray(function(list(hypotheses), list(references)), dtype=float)
+        if values.shape != (len(hypotheses),) or not np.isfinite(values).all():
+            raise UserError(f"the reward {name} must return one finite number for each of its hypotheses")
+        return values
+
+    return checked

@@ -1,0 +1,108 @@
+"""Images and a preference in, a draft report out."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rrg.errors import UserError
+from rrg.images import Source
+from rrg.limits import MAX_BEAM
+from rrg.preference import Preference, parse_all
+from rrg.runtime import exported
+from rrg.runtime.runner import Runner
+from rrg.search import Hypothesis
+from rrg.text import Vocabulary, mentions_prior_study, readable
+from rrg.views import Views, read_views
+
+SYNTHETIC = "this model was trained on synthetic drawings: its text means nothing on a real image"
+UNSTEERED = "this model has not had the RL stage, so the preference means nothing to it"
+
+
+@dataclass(frozen=True)
+class Report:
+    """An unverified draft for a radiologist, never a diagnosis."""
+
+    report: str
+    preference: dict[str, float]
+    score: float  # the text's log-probability under the model, which is no measure of its truth
+    warnings: tuple[str, ...]
+    tokens: tuple[int, ...]
+    model: dict[str, str]  # id and hash
+
+
+class Reporter:
+    """An exported model, loaded once. Any number of threads may call it.
+
+    Bad input raises `rrg.UserError`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        device: str = "auto",
+        beam: int = 3,
+        threads: int | None = None,
+    ) -> None:
+        if not 1 <= beam <= MAX_BEAM:
+            raise UserError(f"the beam width is 1 to {MAX_BEAM}, not {beam}")
+        folder = exported.default_folder() if model is None else Path(model)
+        self._description, self._beam = exported.read_description(folder), beam
+        self._vocabulary = Vocabulary(self._description.vocabulary)
+        with ThreadPoolExecutor(1) as pool:  # hashing beside loading costs no time
+            checked = pool.submit(exported.verify, folder)
+            try:
+                self._runner = Runner(folder, device, threads)
+            finally:  # a wrong checksum is the better explanation of a graph that does not load
+                self._model = {"id": self._description.id, "hash": checked.result()}
+        self._caveats = (SYNTHETIC,) * self._description.synthetic
+        if self._description.training["stage"] != "rl":
+            self._caveats += (UNSTEERED,)
+
+    @property
+    def objectives(self) -> tuple[str, ...]:
+        """What a preference weighs, in order."""
+        return self._description.objectives
+
+    @property
+    def device(self) -> str:
+        """Where the model really runs: `cpu` or `cuda`."""
+        return self._runner.device
+
+    def __call__(self, images: Source | Sequence[Source], pref: Preference | None = None) -> Report:
+        """The report on one study: one image or its views. Without a preference the weights are equal."""
+        return self.sweep(images, [] if pref is None else [pref])[0]
+
+    def sweep(self, images: Source | Sequence[Source], prefs: Sequence[Preference]) -> list[Report]:
+        """The reports on one study at several preferences, which share the work on the images."""
+        weights = parse_all(prefs, self.objectives)
+        return self._draft([self._read(images)], weights)[0]
+
+    def _read(self, images: Source | Sequence[Source]) -> Views:
+        sources: Sequence[Any] = images if isinstance(images, list | tuple) else [images]
+        return read_views(sources, self._description.views, self._description.preprocessing)
+
+    def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[list[Report]]:
+        pixels = np.stack([study.pixels for study in studies])
+        found = self._runner.generate(pixels, np.array(weights), self._beam, self._description.max_length)
+        return [
+            [self._report(study, *pair) for pair in zip(row, weights, strict=True)]
+            for study, row in zip(studies, found, strict=True)
+        ]
+
+    def _report(self, study: Views, hypothesis: Hypothesis, weights: tuple[float, ...]) -> Report:
+        text = readable(self._vocabulary.decode(hypothesis.ids))
+        warnings = [*self._caveats, *study.warnings]
+        if not text:
+            warnings.append("the model wrote nothing")
+        if not hypothesis.finished:
+            warnings.append(f"the report hit the length limit of {self._description.max_length} tokens and is cut off")
+        if mentions_prior_study(text):
+            warnings.append("the report refers to a prior study, which the model never saw")
+        preference = dict(zip(self.objectives, weights, strict=True))
+        return Report(text, preference, hypothesis.score, tuple(warnings), hypothesis.ids, dict(self._model))

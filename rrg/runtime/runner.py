@@ -1,0 +1,144 @@
+"""The encoder and decoder graphs under onnxruntime. Their tensors stay on the device; only candidates come back."""
+
+import io
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import numpy as np
+
+from rrg.errors import UserError, first_line, log
+from rrg.runtime.exported import DECODER, ENCODER
+from rrg.search import Hypothesis, beam_search
+from rrg.threads import cores
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it as it is imported
+try:
+    import onnxruntime as ort
+except ImportError as error:
+    raise UserError(f"onnxruntime does not load ({first_line(error)}); install mpo-rrg[cpu] or mpo-rrg[gpu]") from error
+ort.disable_telemetry_events()
+ort.set_default_logger_severity(4)  # failures arrive as exceptions, and are reported in one line
+
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+MAX_ROWS = 384  # beams decoded at once, which bounds the cache
+
+
+def open_session(path: Path, device: str, threads: int | None = None, spin: bool = False) -> ort.InferenceSession:
+    """With `spin`, the session's threads wait actively between two runs, which pays between decoder steps."""
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads or cores()
+    options.add_session_config_entry("session.force_spinning_stop", str(int(not spin)))
+    # TF32 moves log-probabilities by enough to change reports.
+    providers = [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), CPU] if device == "cuda" else [CPU]
+    try:
+        session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
+    except Exception as error:  # onnxruntime's exceptions share no base class
+        raise UserError(f"onnxruntime cannot open {path} on {device}: {first_line(error)}") from error
+    if device == "cuda" and CUDA not in session.get_providers():
+        raise UserError("its CUDA provider is listed, but the driver, CUDA or cuDNN does not load")
+    return session
+
+
+def _open_on_cuda(path: Path, threads: int | None) -> ort.InferenceSession:
+    if CUDA not in ort.get_available_providers():
+        raise UserError("this build of onnxruntime has no CUDA provider; that is in mpo-rrg[gpu]")
+    if not _has_driver():
+        raise UserError("there is no NVIDIA driver")
+    with redirect_stdout(io.StringIO()):  # it prints what it cannot find
+        ort.preload_dlls()
+    return open_session(path, "cuda", threads)
+
+
+def _has_driver() -> bool:
+    """Asked first, because loading CUDA's libraries only to fail costs a second and hundreds of megabytes."""
+    import ctypes
+
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+class Runner:
+    """Holds no state of a search, so that threads can share it."""
+
+    def __init__(self, folder: Path, device: str, threads: int | None = None) -> None:
+        if device not in ("auto", "cpu", "cuda"):
+            raise UserError(f"the device is auto, cpu or cuda, not {device!r}")
+        self.device = "cpu"
+        if device != "cpu":
+            try:
+                self.decoder, self.device = _open_on_cuda(folder / DECODER, threads), "cuda"
+            except UserError as error:
+                if device == "cuda":
+                    raise UserError(f"CUDA was asked for, but {error}; mend that or pass --device cpu") from error
+                log.warning("running on the CPU: %s", error)
+        with ThreadPoolExecutor(1) as pool:  # side by side, for a quicker start
+            encoder = pool.submit(open_session, folder / ENCODER, self.device, threads)
+            if self.device == "cpu":
+                self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
+            self.encoder = encoder.result()
+
+    def generate(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[list[Hypothesis]]:
+        """The report of each study [B, V, size, size] at each preference [P, M]."""
+        found: list[list[Hypothesis]] = [[] for _ in pixels]
+        preferences = min(len(weights), MAX_ROWS // beam)
+        images = MAX_ROWS // beam // preferences
+        for first in range(0, len(pixels), images):
+            for start in range(0, len(weights), preferences):
+                some, at = pixels[first : first + images], weights[start : start + preferences]
+                for index, row in enumerate(beam_search(Stepper(self, some, at), len(some), len(at), beam, max_length)):
+                    found[first + index] += row
+        return found
+
+
+class Stepper:
+    """rrg.search.Stepper, by I/O binding."""
+
+    def __init__(self, runner: Runner, pixels: np.ndarray, weights: np.ndarray) -> None:
+        self.decoder, self.device = runner.decoder, runner.device
+        names = [output.name for output in runner.encoder.get_outputs()]
+        binding = runner.encoder.io_binding()
+        preference = np.tile(weights.astype(np.float32), (len(pixels), 1, 1))
+        binding.bind_cpu_input("pixels", pixels := np.ascontiguousarray(pixels))
+        binding.bind_cpu_input("preference", preference)
+        for name in names:
+            binding.bind_output(name, self.device)
+        runner.encoder.run_with_iobinding(binding)
+
+        self.binding = self.decoder.io_binding()
+        self._remember(dict(zip(names, binding.get_outputs(), strict=True)))
+        self.past = [port.name for port in self.decoder.get_inputs() if port.name.startswith("past_")]
+        self.present = [name.replace("past_", "present_") for name in self.past]
+        keys = self.memory["cross_key_0"]
+        (_, heads, _, width), kind = keys.shape(), np.float16 if "float16" in keys.data_type() else np.float32
+        self.cache = [self._on_device(np.zeros((len(pixels) * len(weights), heads, 0, width), kind))] * len(self.past)
+
+    def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        binding = self.binding
+        binding.bind_cpu_input("tokens", tokens)
+        binding.bind_cpu_input("parents", parents)
+        for name, value in zip(self.past, self.cache, strict=True):
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_output("log_probs", "cpu")  # binding again lets onnxruntime allocate the new shapes
+        binding.bind_output("candidates", "cpu")
+        for name in self.present:
+            binding.bind_output(name, self.device)
+        self.decoder.run_with_iobinding(binding)
+        log_probs, candidates, *self.cache = binding.get_outputs()
+        return log_probs.numpy(), candidates.numpy()
+
+    def keep(self, images: np.ndarray) -> None:
+        arrays = {name: value.numpy() for name, value in self.memory.items()}
+        self._remember({name: self._on_device(x[images.repeat(len(x) // len(images))]) for name, x in arrays.items()})
+
+    def _remember(self, memory: dict[str, ort.OrtValue]) -> None:
+        self.memory = memory
+        for name, value in memory.items():
+            self.binding.bind_ortvalue_input(name, value)
+
+    def _on_device(self, array: np.ndarray) -> ort.OrtValue:
+        return ort.OrtValue.ortvalue_from_numpy(array, self.device, 0)

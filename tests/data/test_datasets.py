@@ -1,0 +1,173 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rrg.data import datasets
+from rrg.data.datasets import index_dataset, load_dataset, read_image_manifest
+from rrg.data.synthetic import generate
+from rrg.errors import UserError
+
+RECORDS = [{"id": name, "report": f"Report {name}.", "image_path": [f"x/{name}.png"]} for name in "abc"]
+ANNOTATION = {"train": RECORDS[:1], "val": RECORDS[1:2], "test": RECORDS[2:]}
+MANIFEST = "id,image,report,split\na,x/a.png,Report a.,train\nb,x/b.png,Report b.,val\nc,x/c.png,Report c.,test\n"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    (tmp_path / "x").mkdir()
+    for name in "abc":
+        (tmp_path / "x" / f"{name}.png").touch()
+
+    def save(name, content):
+        text = content if isinstance(content, str | bytes) else json.dumps(content)
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return tmp_path / name
+
+    return save
+
+
+FLAT = [{**record, "split": split} for split, (record,) in ANNOTATION.items()]
+SAME = {
+    "annotation": ("annotation.json", ANNOTATION),
+    "annotation in utf-16": ("annotation.json", json.dumps(ANNOTATION).encode("utf-16")),
+    "annotation by hand": ("mine.json", json.dumps(ANNOTATION).replace("val", "Dev").replace("report", "Report")),
+    "annotation with backslashes": ("annotation.json", json.dumps(ANNOTATION).replace("/", "\\\\")),
+    "manifest": ("manifest.csv", MANIFEST),
+    "validate": ("any.csv", MANIFEST.replace("val", "Validate")),
+    "valid": ("any.tsv", MANIFEST.replace("val", "valid").replace(",", "\t")),
+    "backslashes": ("manifest.csv", MANIFEST.replace("/", "\\")),
+    "other headers": ("manifest.csv", MANIFEST.replace("id,image,report", "Accession Number,File Path,Findings")),
+    "json list": ("manifest.json", FLAT),
+    "json lines": ("manifest.jsonl", "\n".join(map(json.dumps, FLAT))),
+    "json lines named json": ("manifest.json", "\n".join(map(json.dumps, FLAT))),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_gives_the_same_studies(saved, tmp_path, form):
+    saved(*SAME[form])
+    dataset = load_dataset("custom", tmp_path, views=2)
+    for name, (study,) in zip("abc", dataset.splits.values(), strict=True):
+        assert (study.id, study.report) == (name, f"Report {name}.")
+        assert list(map(Path, study.images)) == [tmp_path / "x" / f"{name}.png"]
+    assert not dataset.equalized
+
+
+REFUSED = {
+    "cut annotation": ("annotation.json", json.dumps(ANNOTATION)[:99], "not valid JSON"),
+    "no splits": ("annotation.json", {"images": []}, "lists train, val and test"),
+    "a number": ("annotation.json", "3", "lists train, val and test"),
+    "split is no list": ("annotation.json", {"train": "a"}, "must be a list"),
+    "record is no object": ("annotation.json", {"train": ["a"]}, "train record 1 must be"),
+    "record lacks images": ("annotation.json", {"train": [{"id": 1, "report": ""}]}, "named image_path"),
+    "paths are numbers": ("annotation.json", {"train": [{**RECORDS[0], "image_path": [1]}]}, "cannot read the images"),
+    "id twice": ("annotation.json", {"train": RECORDS, "val": RECORDS}, "more than once"),
+    "no report column": ("m.csv", "image\nx/a.png\n", "no column named report"),
+    "no image column": ("m.csv", "report\nClear.\n", "no column named image"),
+    "header alone": ("m.csv", "image,report\n", "lists no study"),
+    "unknown split": ("m.csv", MANIFEST.replace("val", "holdout"), "line 3: the split is 'holdout'"),
+    "blank split": ("m.csv", MANIFEST.replace("val", ""), "line 3: the split is ''"),
+    "two reports": ("m.csv", MANIFEST + "a,x/b.png,Other.,train\n", "line 5 .* different report"),
+    "study in two splits": ("m.csv", MANIFEST + "a,x/b.png,,test\n", "different split"),
+    "images elsewhere": ("m.csv", MANIFEST.replace("x/", "D:\\x\\"), "3 of 3 studies"),
+    "nothing known": ("notes.md", "", "holds no data set"),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_refusal_names_the_cause(saved, tmp_path, fault):
+    name, content, message = REFUSED[fault]
+    saved(name, content)
+    with pytest.raises(UserError, match=message):
+        load_dataset("custom", tmp_path, views=1)
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("iu", "--download"), ("mimic", "MIMIC-CXR-JPG"), ("custom", "manifest")])
+def test_an_absent_path_says_what_belongs_there(tmp_path, name, remedy):
+    with pytest.raises(UserError, match=f"does not exist.*{remedy}.*--data"):
+        load_dataset(name, tmp_path / "absent", views=1)
+
+
+def test_choice_among_several_files(saved, tmp_path, caplog):
+    caplog.set_level("INFO")
+    saved("a.csv", MANIFEST), saved("b.csv", MANIFEST)
+    with pytest.raises(UserError, match="several tables"):
+        load_dataset("custom", tmp_path, views=1)
+    saved("manifest.csv", MANIFEST), saved("annotation.json", ANNOTATION)
+    assert load_dataset("custom", tmp_path, views=1).layout == "r2gen"
+    assert "using annotation.json, not manifest.csv" in caplog.text
+
+
+def test_synthetic_is_drawn_once_and_known_under_any_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "generate", lambda folder: generate(folder, studies=10, size=32))
+    drawn = load_dataset("synthetic", tmp_path / "set", views=2)
+    assert [len(studies) for studies in drawn.splits.values()] == [7, 1, 2]
+    assert (
+        drawn == load_dataset("synthetic", tmp_path / "set", views=2) == load_dataset("iu", tmp_path / "set", views=2)
+    )
+    assert drawn.layout == "synthetic"
+
+
+def test_a_manifest_is_split_by_patient(saved):
+    rows = "".join(f"{number}.png,Clear.,P{number % 10}\n" for number in range(30))
+    index = index_dataset("custom", saved("m.csv", f"image,report,Patient ID\n{rows}"), views=1)
+    assert [len({study.patient for study in split}) for split in index.splits.values()] == [7, 1, 2]
+
+
+def test_a_patient_in_two_splits_is_named(saved, caplog):
+    manifest = MANIFEST.replace("split\n", "split,mrn\n").replace("train", "train,007").replace("test", "test,007")
+    load_dataset("custom", saved("m.csv", manifest), views=1)
+    assert "more than one split" in caplog.text and "007" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "expected"),
+    [
+        ("findings,impression", "Clear.,Well.", ["Clear.", "Well.", "Clear. Well."]),
+        ("report", '"History: cough\nFindings: Clear.\nImpression: Well."', ["Clear.", "Well.", "Clear. Well."]),
+        ("report", "Clear. IMPRESSION: Well.", ["Clear.", "Well.", "Clear. Well."]),
+        ("report,impression", "Clear.,Well.", ["Clear.", "Well.", "Clear. Well."]),
+        ("report", '"Clear.\n\nNo edema."', ["Clear.\n\nNo edema.", "", "Clear.\n\nNo edema."]),
+    ],
+)
+def test_sections_of_a_manifest(saved, header, cells, expected):
+    path = saved("m.csv", f"image,{header}\na.png,{cells}\n")
+    indexes = [index_dataset("custom", path, views=1, sections=name) for name in ("findings", "impression", "both")]
+    assert [index.splits["train"][0].report for index in indexes] == expected
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        "image,image2\nf.png,l.png",
+        "image_0,image_1\nf.png,l.png",
+        "Lateral,Frontal\nl.png,f.png",
+        "images\nf.png;l.png",
+        'images\n"f.png, l.png"',
+        "images\n\"['f.png', 'l.png']\"",
+        '{"images": ["f.png", "l.png"]}',
+        "study_id,image,view\nf.png,l.png,LL\nother,o.png,PA\nf.png,f.png,PA",
+    ],
+)
+def test_two_views_for_inference(saved, tmp_path, manifest):
+    study = next(read_image_manifest(saved("m.csv", manifest)))
+    assert (study.id, study.report) == ("f.png", "")
+    assert study.images == (str(tmp_path / "f.png"), str(tmp_path / "l.png"))
+
+
+def test_inference_refuses_a_row_without_image(saved):
+    with pytest.raises(UserError, match="line 3 names no image"):
+        read_image_manifest(saved("m.csv", "id,image\n1,a.png\n2,\n"))
+
+
+def test_real_radiographs(shared_data):
+    dataset = load_dataset("custom", shared_data / "pairs", views=1)
+    assert [len(studies) for studies in dataset.splits.values()] == [1631, 245, 525]
+
+
+def test_import_needs_no_training_package():
+    code = "import sys, rrg.data.datasets; sys.exit(bool({'torch', 'defusedxml', 'scipy'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode == 0

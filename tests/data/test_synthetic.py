@@ -1,0 +1,65 @@
+import random
+
+import numpy as np
+import pytest
+
+from rrg.data import synthetic
+from rrg.data.synthetic import FINDINGS, Finding, choose_findings, describe, draw, generate
+from rrg.errors import UserError
+from rrg.text import tokenize
+
+
+def content(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+
+
+def test_the_seed_fixes_every_byte(tmp_path):
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        generate(tmp_path / name, studies=10, size=32, seed=seed)
+    assert len(content(tmp_path / "a")) == 21
+    assert content(tmp_path / "a") == content(tmp_path / "b") != content(tmp_path / "c")
+
+
+def test_reports_are_short():
+    rng = random.Random(0)
+    lengths = [len(tokenize(describe(choose_findings(rng), rng))) for _ in range(2000)]
+    assert min(lengths) >= 15 and max(lengths) <= 30
+
+
+@pytest.mark.parametrize("name", FINDINGS)
+@pytest.mark.parametrize("lateral", [False, True])
+def test_even_the_faintest_finding_shows_on_its_side(name, lateral):
+    normal, abnormal = (
+        np.asarray(draw(findings, 64, random.Random(0), lateral), dtype=float)
+        for findings in ([], [Finding(name, "left", 0.0)])
+    )
+    _, columns = np.nonzero(np.abs(abnormal - normal) > 40)
+    assert len(columns) > 30
+    if not lateral:
+        assert columns.mean() > 32  # the patient's left
+
+
+def test_only_faint_findings_go_unreported():
+    rng = random.Random(0)
+
+    def reported(strength):
+        return np.mean(["left" in describe([Finding("effusion", "left", strength)], rng) for _ in range(500)])
+
+    assert reported(0.9) == 1
+    assert 0.55 < reported(0.1) < 0.75
+
+
+def test_a_failure_leaves_nothing(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(synthetic, "write_json", full_disk)
+    with pytest.raises(UserError, match="No space left"):
+        generate(tmp_path / "set", studies=2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_files_are_never_replaced(tmp_path):
+    (tmp_path / "mine.txt").touch()
+    with pytest.raises(UserError, match="not empty"):
+        generate(tmp_path)

@@ -1,0 +1,154 @@
+import contextlib
+import csv
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rrg.data import tables
+from rrg.data.tables import read_json, read_rows, read_text, write_csv
+from rrg.errors import UserError
+
+COLUMNS = {"study_id": ("accession",), "report": ("text",), "note": ()}
+CLEAN = 'study_id,report\n007,"Heart normal, 5° tilt."\n8,Clear; no effusion.\n'
+ROWS = [{"study_id": "007", "report": "Heart normal, 5° tilt."}, {"study_id": "8", "report": "Clear; no effusion."}]
+BODY = CLEAN.split("\n", 1)[1]
+
+SAME = {
+    "clean": CLEAN.encode(),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 little-endian, no mark": CLEAN.encode("utf-16-le"),
+    "utf-16 big-endian, no mark": CLEAN.encode("utf-16-be"),
+    "utf-32": CLEAN.encode("utf-32"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "no-break spaces": CLEAN.replace(" ", "\xa0"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.strip(),
+    "semicolons": 'sep=;\nstudy_id;report\n007;Heart normal, 5° tilt.\n8;"Clear; no effusion."\n',
+    "tabs": "study_id\treport\n007\tHeart normal, 5° tilt.\n8\tClear; no effusion.\n",
+    "header spelling": " Study ID , REPORT\n" + BODY,
+    "aliases": "Accession,Text\n" + BODY,
+    "empty rows": "\n" + CLEAN.replace("\n", "\n,\n\n"),
+    "title": "Report\nExported 1 May, by radiology\n\n" + CLEAN,
+    "repeated header": CLEAN.replace("8,", "study_id,report\n8,"),
+    "trailing commas": CLEAN.replace("\n", ",,\n"),
+    "spreadsheet text marks": CLEAN.replace("007", '="007"').replace("8,", "'8,"),
+    "json lines": "\n\n".join(json.dumps(row) for row in ROWS),
+    "json lines, number id": json.dumps(ROWS[0]) + '\r\n{"Text": "Clear; no effusion.", "Study ID": 8}',
+    "json array": json.dumps(ROWS, indent=1).encode("utf-16"),
+}
+REFUSED = {
+    "empty": (b" \n", "is empty"),
+    "no such column": ("study_id,body\n1,a\n", r"no column named report \(or text\)"),
+    "column twice": ("study_id,report,Report\n1,a,b\n", "two columns named"),
+    "unquoted comma": ("study_id,report\n1,a\n2,a, b\n", "line 3 has more cells"),
+    "unclosed quote": ('study_id,report\n1,"a\n2,b\n', "line 2: unbalanced"),
+    "huge cell": ("study_id,report\n1," + "a" * 200_000, "too long"),
+    "workbook": (b"PK\x03\x04abc", "workbook"),
+    "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
+    "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "incomplete gzip"),
+    "cut utf-16": (CLEAN.encode("utf-16")[:-1], "cut short"),
+    "mixed encodings": (CLEAN.encode() + "9,5°\n".encode("cp1252"), "mixes UTF-8"),
+    "cut json line": (json.dumps(ROWS[0]) + '\n{"study_id": 8, "rep', "line 2 is not valid JSON"),
+    "json lacks a key": ('{"study_id": 1}', "line 1 has no column named report"),
+    "json value": (json.dumps(ROWS[0]) + "\n3", "line 2 must be a JSON object"),
+    "one json object": (json.dumps(ROWS[0], indent=1), "one JSON object"),
+    "deep json": ('{"report":' + "[" * 100_000, "JSON"),
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tables") / "table.csv"
+
+    def save(content):
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save
+
+
+def rows(path):
+    return list(read_rows(path, COLUMNS, ["study_id", "report"]))
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_every_form_reads_as_the_clean_file(saved, form):
+    assert rows(saved(SAME[form])) == ROWS
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_refusal_names_the_cause(saved, fault):
+    content, message = REFUSED[fault]
+    with pytest.raises(UserError, match=message):
+        rows(saved(content))
+
+
+@pytest.mark.parametrize(("name", "message"), [("absent", "No such file"), (".", "is a folder")])
+def test_not_a_file(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        read_text(tmp_path / name)
+
+
+@pytest.mark.parametrize("content", [b"a" * 2000, gzip.compress(b"a" * 2000)], ids=["plain", "gzip"])
+def test_size_limit_counts_unpacked_bytes(saved, monkeypatch, content):
+    monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 1000)
+    with pytest.raises(UserError, match="more than 1,000 bytes"):
+        read_text(saved(content))
+
+
+def test_windows_1252_is_noticed_late_in_a_file(saved, caplog):
+    assert read_text(saved(b"a" * 2**21 + b"\x96")).endswith("a–")
+    assert "Windows-1252" in caplog.text
+
+
+def test_one_column_keeps_its_commas(saved):
+    found = read_rows(saved('report\na, b\n"c, d"\n'), COLUMNS, ["report"])
+    assert [row["report"] for row in found] == ["a, b", "c, d"]
+
+
+def test_rows_know_their_line(saved):
+    found = rows(saved('Title\nstudy_id,report\n1,"a\nb"\n\n2,c\n'))
+    assert [row.where.split(", ")[-1] for row in found] == ["line 3", "line 6"]
+
+
+def test_nan_is_an_empty_value(saved):
+    assert read_json(saved('{"report": NaN}')) == {"report": None}
+
+
+def test_formulas_are_neutralised_and_numbers_are_not(tmp_path):
+    write_csv(tmp_path / "out.csv", ["=head"], [["=1+1", "@a", "-x", " +cmd", "\tx", "-1", -1, 0.5, None, "a=b"]])
+    written = list(csv.reader((tmp_path / "out.csv").read_text().splitlines()))
+    assert written == [["'=head"], ["'=1+1", "'@a", "'-x", "' +cmd", "'\tx", "-1", "-1", "0.5", "", "a=b"]]
+
+
+cells = st.text('ab1 ,;|"\n\t=-°胸', min_size=1).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(cells, cells), max_size=5))
+def test_what_is_written_is_read_back(saved, table):
+    path = saved(b"")
+    write_csv(path, ["study_id", "report"], table)
+    assert [tuple(row.values()) for row in rows(path)] == table
+
+
+@given(st.sampled_from(list(SAME.values())), st.integers(0, 150), st.integers(0, 20), st.binary(max_size=8))
+def test_fuzz_gives_rows_or_one_line(saved, content, start, removed, inserted):
+    content = content if isinstance(content, bytes) else content.encode()
+    try:
+        found = rows(saved(content[:start] + inserted + content[start + removed :]))
+    except UserError as error:
+        assert "\n" not in str(error)
+    else:
+        assert all(isinstance(row["study_id"], str) and isinstance(row["report"], str) for row in found)
+
+
+@given(st.binary(max_size=60))
+def test_any_bytes_give_text_without_nul_or_a_refusal(saved, content):
+    with contextlib.suppress(UserError):
+        assert not {"\0", "\r"} & set(read_text(saved(content)))

@@ -1,0 +1,355 @@
+import csv
+import json
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT
+from PIL import Image
+
+import evaluate
+from mpo import MPO, Config, VisualExtractor
+from rrg.data import synthetic
+from rrg.errors import log
+from rrg.evaluation import controls, plot
+from rrg.files import sha256
+from rrg.images import Preprocessing
+from rrg.metrics.observations import OBSERVATIONS
+from rrg.text import Vocabulary, tokenize
+
+DRAW = plot.pareto_png
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evaluate") / "data"
+    synthetic.generate(folder, studies=30, size=32)
+    return folder
+
+
+@pytest.fixture
+def data(drawn, tmp_path, monkeypatch):
+    """A copy of the set in the working folder. Only the tests that look at the plot pay for drawing it."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plot, "pareto_png", lambda results, others: b"")
+    return shutil.copytree(drawn, tmp_path / "data")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process: its result, as text or parsed; or with `fails` its one line of error."""
+
+    def run(arguments, fails=False):
+        if not fails:
+            evaluate.main(arguments.split())
+            out = capsys.readouterr().out
+            return json.loads(out, parse_constant=pytest.fail) if "--json" in arguments else out
+        with pytest.raises(SystemExit) as stop:
+            evaluate.main(arguments.split())
+        out, err = capsys.readouterr()
+        assert stop.value.code and not out and err.splitlines()[-1].startswith("error: ")
+        return err.splitlines()[-1]
+
+    handlers, propagate = log.handlers, log.propagate
+    yield run
+    log.handlers, log.propagate = handlers, propagate
+
+
+def make_run(data, name="run", objectives=("bleu1", "f1"), **config):
+    """Both stages of a random model, whose RL checkpoint reacts to the preference."""
+    torch.manual_seed(0)
+    training = json.loads((data / "annotation.json").read_text())["train"]
+    words = tuple(Vocabulary.build((tokenize(study["report"]) for study in training), 1).tokens)
+    small = {"backbone": "resnet10", "preprocessing": Preprocessing(32), "width": 16, "layers": 1, "max_length": 8}
+    settings = {"dataset": "synthetic", "data": str(data), "sections": "findings", "labeler": "rules"}
+    model = MPO(Config(words, objectives, modulation=True, **small | config)).eval()
+    model.origin["settings"] = settings | {"recipe": "default", "stage": "mle"}
+    model.save(data.parent / name / "rl" / "initial.safetensors")
+    model.origin["settings"]["stage"] = "rl"
+    torch.nn.init.normal_(model.modulation.weight, std=0.2)
+    model.save(data.parent / name / "rl" / "best.safetensors")
+    return model
+
+
+def edit_annotation(data, change):
+    content = json.loads((data / "annotation.json").read_text())
+    change(content)
+    (data / "annotation.json").write_text(json.dumps(content))
+    return content
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_a_run_gets_a_grid_controls_and_four_files(data, cli, tmp_path, monkeypatch):
+    make_run(data)
+    monkeypatch.setattr(plot, "pareto_png", DRAW)
+    out = tmp_path / "run/evaluation/test"
+    out.mkdir(parents=True)
+    (out / "notes.txt").write_text("mine")
+    results = cli("--run run --json")
+
+    assert results == json.loads((out / "results.json").read_text())
+    assert results["checkpoint_sha256"] == sha256(tmp_path / "run/rl/best.safetensors")
+    assert [results[key] for key in ("format", "split", "studies", "protocol")] == [1, "test", 6, "full"]
+    assert [row["preference"]["f1"] for row in results["grid"]] == [0, 0.2, 0.4, 0.6, 0.8, 1]
+    for row, shuffled in zip(results["grid"], results["controls"]["shuffled_images"], strict=True):
+        assert row.keys() == shuffled.keys() >= {"bleu4", "rouge_l", "f1", "abnormal_f1", "contradictions"}
+        assert row["preference"] == shuffled["preference"]
+    assert results["steering"]["objectives"]["bleu1"]["span"] > 0
+    # The modulation is centred, so at equal weights this RL model is its MLE checkpoint.
+    (middle,) = cli("--run run --pref 1,1 --out middle --json")["grid"]
+    assert results["controls"]["mle"] | {"preference": middle["preference"]} == middle
+    assert "on bleu1 the model does not beat a fixed report" in results["warnings"][0]
+    assert len(read_csv(out / "reports.csv")) == 6 * 6
+    assert Image.open(out / "pareto.png").width > 1000
+    assert (out / "notes.txt").read_text() == "mine"
+
+
+def test_saved_reports_score_the_same_as_files(data, cli):
+    make_run(data)
+    (row,) = cli("--run run --pref f1=1 --out out --json")["grid"]
+    again = cli("--predictions out/reports.csv --references out/reports.csv --pretokenized --json")
+    assert all(again[name] == row[name] for name in ("bleu1", "rouge_l", "f1", "abnormal_f1", "intervals"))
+
+
+def test_each_image_meets_the_backbone_once_however_the_grid_is_cut(data, cli, tmp_path, monkeypatch):
+    make_run(data, objectives=("bleu1", "rouge_l", "f1"))
+    seen, forward = [], VisualExtractor.forward
+    monkeypatch.setattr(VisualExtractor, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
+    tables = cli("--run run --grid 0.5 --out whole")
+    assert all(part in tables for part in ("labeler rules", "0.5, 0, 0.5", "MLE checkpoint", "hypervolume"))
+    monkeypatch.setitem(evaluate.BEAMS_AT_ONCE, "cpu", 12)
+    monkeypatch.setattr(evaluate, "IMAGES_AT_ONCE", 4)
+    cli("--run run --grid 0.5 --out cut --device cpu")
+    assert seen == [6, 4, 2]
+    assert read_csv(tmp_path / "whole/reports.csv") == read_csv(tmp_path / "cut/reports.csv")
+
+
+def test_the_mle_control_uses_its_own_backbone_where_that_differs(data, cli, tmp_path):
+    model = make_run(data)
+    for parameter in model.extractor.parameters():
+        torch.nn.init.normal_(parameter)
+    model.save(tmp_path / "run/rl/best.safetensors")
+    results = cli("--run run --pref 1,1 --json")
+    alone = cli("--run run/rl/initial.safetensors --pref 1,1 --json")
+    assert results["controls"]["mle"]["bleu1"] == alone["grid"][0]["bleu1"] != results["grid"][0]["bleu1"]
+    assert alone["controls"]["mle"] is None
+    assert json.loads((tmp_path / "run/evaluation/test/results.json").read_text()) == results
+
+
+def test_shuffling_the_reports_equals_shuffling_the_images(data, cli, monkeypatch):
+    model = make_run(data)
+    model.extractor.train()(torch.randint(256, (8, 1, 32, 32)))  # so that images differ more than the positions do
+    model.encoder.embed[0].weight.data *= 50
+    model.save("run/rl/best.safetensors")
+    monkeypatch.setattr(controls, "SHUFFLES", 1)
+    results = cli("--run run --pref 1,1 --json")
+
+    def swap_images(content):
+        paths = [study["image_path"] for study in content["test"]]
+        for study, index in zip(content["test"], controls.derangement(6, 0), strict=True):
+            study["image_path"] = paths[index]
+
+    edit_annotation(data, swap_images)
+    assert cli("--run run --pref 1,1 --json")["grid"] == results["controls"]["shuffled_images"] != results["grid"]
+
+
+def test_fixed_reports_never_see_the_evaluated_text(data, cli):
+    make_run(data)
+    before = cli("--run run --pref 1,0 --json")["controls"]["fixed_reports"]
+    edit_annotation(data, lambda content: [study.update(report="Rib fracture.") for study in content["test"]])
+    after = cli("--run run --pref 1,0 --json")["controls"]["fixed_reports"]
+    assert [row["report"] for row in before] == [row["report"] for row in after]
+    assert before[0]["bleu1"] > after[0]["bleu1"]
+
+
+def test_the_field_protocol_cuts_references_and_is_the_default_for_its_cleaning(data, cli, tmp_path):
+    make_run(data, cleaning="r2gen-iu")
+    assert cli("--run run --pref 1,0 --out field --json")["protocol"] == "field"
+    assert cli("--run run --pref 1,0 --out full --protocol full --json")["protocol"] == "full"
+    field, full = (read_csv(tmp_path / name / "reports.csv")[0]["reference"].split() for name in ("field", "full"))
+    assert len(field) == 7 < len(full)
+
+
+def test_unreadable_studies_are_counted(data, cli):
+    make_run(data)
+    images = [data / "images" / study["image_path"][0] for study in edit_annotation(data, len)["test"]]
+    images[2].write_bytes(b"no image")
+    results = cli("--run run --pref 1,0 --json")
+    assert (results["studies"], results["skipped"]) == (5, 1)
+    for image in images[1:]:
+        image.write_bytes(b"")
+    assert "fewer than two studies" in cli("--run run", fails=True)
+
+
+def test_own_rewards_and_radcliq_are_scored(data, cli, tmp_path, monkeypatch):
+    def errors(hypotheses, references):
+        return {"radcliq": np.ones(len(hypotheses))}
+
+    (tmp_path / "own_score.py").write_text("def words(made, true):\n    return [len(text.split()) for text in made]\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("rrg.metrics.radcliq.RadCliQ", lambda device: errors)
+    make_run(data, objectives=("own_score:words", "radcliq"))
+    results = cli("--run run --pref 1,0 --json")
+    (row,) = results["grid"]
+    assert (row["own_score:words"], row["radcliq"]) == (row["length"], 1)
+    assert results["steering"]["hypervolume"] == pytest.approx(row["length"] * 1.450143)
+    figure = plot.pareto_figure(results, {})
+    assert [bool(axes.yaxis_inverted()) for axes in figure.axes] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("objectives", "panels"), [("bleu1", 1), ("bleu1,rouge_l,f1", 4), ("bleu1,bleu4,f1,recall", 4)]
+)
+def test_the_plot_shows_every_point_and_labels_the_corners(data, cli, objectives, panels):
+    make_run(data, objectives=tuple(objectives.split(",")))
+    results = cli("--run run --grid 1 --beam 1 --json")
+    figure = plot.pareto_figure(results, {"_other$x^$": results})
+    assert len(figure.axes) == panels
+    assert [text.get_text() for text in figure.legends[0].texts][:3] == ["run", "other$x^$", "shuffled images"]
+    assert len(figure.axes[0].texts) == len(results["grid"])
+    drawn = next(marks for marks in figure.axes[0].collections if marks.get_label() == "run").get_offsets()
+    assert drawn.tolist() == [[row["bleu1"], row["abnormal_f1"]] for row in results["grid"]]
+
+
+def test_compare_overlays_only_what_is_comparable(data, cli, tmp_path, monkeypatch):
+    make_run(data)
+    overlaid = []
+    monkeypatch.setattr(plot, "pareto_png", lambda results, others: overlaid.extend(others) or b"")
+    assert "no saved evaluation" in cli("--run run --compare run", fails=True)
+    saved = cli("--run run/rl --grid 1 --json")
+    cli("--run run --grid 1 --out out --compare run --compare run/rl --compare run/evaluation/test/results.json")
+    assert len(overlaid) == 3
+    for flags, cause in [("--protocol field", "protocol"), ("--uncertain positive", "uncertain")]:
+        assert f"differs in {cause}" in cli(f"--run run --compare out {flags}", fails=True)
+    for change, cause in [
+        ({"split": "val"}, "differs in split"),
+        ({"labeler": "chexbert"}, "differs in labeler"),
+        ({"references_sha256": "0"}, "differs in references"),
+        ({"studies": 5}, "differs in studies"),
+        ({"format": 2}, "upgrade"),
+        ({"grid": []}, "not the evaluation of a run"),
+        ({"grid": [{"preference": {"bleu1": "x"}}]}, "not the evaluation of a run"),
+        ({"grid": [{"preference": {"bleu1": 1}}]}, "has no bleu1"),
+    ]:
+        (tmp_path / "other.json").write_text(json.dumps(saved | change))
+        assert cause in cli("--run run --grid 1 --compare other.json", fails=True)
+
+
+def test_report_text_stays_text_in_the_page_and_the_csv(data, cli, tmp_path):
+    make_run(data)
+    hostile = {"id": '=1+1<script>alert("id")</script>', "report": "<script>alert(1)</script> Cardiomegaly."}
+    edit_annotation(data, lambda content: content["test"][0].update(hostile))
+    cli("--run run --grid 1 --out out")
+    tags, text = [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.append((tag, dict(pairs))), text.append
+    parser.feed((tmp_path / "out/index.html").read_text())
+    names = [tag for tag, _ in tags]
+    assert names.count("article") == 6 and "mark" in names and not {"script", "link", "a"} & set(names)
+    assert [pairs["src"][:11] for _, pairs in tags if "src" in pairs] == ["data:image/"] * 7
+    assert hostile["id"] in text
+    assert read_csv(tmp_path / "out/reports.csv")[0]["id"] == "'" + hostile["id"]
+
+
+def test_mistakes_about_a_run_get_one_line(data, cli, tmp_path):
+    model = make_run(data)
+    model.origin = {}
+    model.save("bare.safetensors")
+    (tmp_path / "junk").write_text("junk")
+    for arguments, cause in [
+        ("--run nowhere", "no checkpoint in nowhere"),
+        ("--run junk", "junk"),
+        ("--run bare.safetensors", "what it was trained on"),
+        ("--run run --grid 0.3", "does not divide 1"),
+        ("--run run --grid nan", "does not divide 1"),
+        ("--run run --grid 0.0001", "past the limit"),
+        ("--run run --pref 1,2,3", "2 objectives, not 3"),
+        ("--run run --data junk", "junk"),
+        ("--run run --data moved", "moved does not exist"),
+        ("--run run --out junk", "junk"),
+        ("--run run --compare junk", "results.json"),
+    ]:
+        assert cause in cli(arguments, fails=True)
+    edit_annotation(data, lambda content: content["test"].clear())
+    assert "choose another --split" in cli("--run run", fails=True)
+    assert not (tmp_path / "run/evaluation").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "give --run"),
+        ("--predictions a", "both --predictions and --references"),
+        ("--run r --predictions a", "--predictions does not go with --run"),
+        ("--run r --pretokenized", "--pretokenized does not go with --run"),
+        ("--run r --grid 0.5 --pref 1,0", "--pref does not go with --grid"),
+        ("--predictions a --references b --protocol field", "--protocol does not go with --predictions"),
+        ("--predictions a --references b --text r2gen-iu --pretokenized", "does not go with --text"),
+        ("--run r --split dev", "--split"),
+        ("--run r --beam 0", "--beam"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(cli, arguments, cause):
+    assert cause in cli(arguments, fails=True)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "made.txt").write_text("No Pneumothorax.\n\n" + "Lungs are clear. " * 200 + "Possible edema.\n")
+    (tmp_path / "true.txt").write_text("no pneumothorax .\nCardiomegaly.\nEdema.\n")
+    return "--predictions made.txt --references true.txt"
+
+
+def test_files_are_cleaned_unless_pretokenized(cli, files):
+    cleaned, raw = cli(f"{files} --json"), cli(f"{files} --json --pretokenized")
+    assert (cleaned["studies"], cleaned["protocol"], cleaned["labeler"]) == (3, "full", "rules")
+    assert (cleaned["cleaning"], raw["cleaning"]) == ("clinical", "none")
+    assert cleaned["rouge_l"] > 1 / 3 and raw["rouge_l"] == 0
+    assert cli(f"{files} --json --text r2gen-iu")["cleaning"] == "r2gen-iu"
+    assert "macro over 5" in cli(files)
+
+
+def test_labels_are_saved_in_order_from_the_whole_text(cli, files, tmp_path):
+    assert cli(f"{files} --save-labels labels.csv --uncertain positive --json")["abnormal_f1"] == 2 / 3
+    labels = read_csv(tmp_path / "labels.csv")
+    assert tuple(labels[0]) == OBSERVATIONS
+    cells = [(row["Pneumothorax"], row["Edema"], row["No Finding"]) for row in labels]
+    assert cells == [("0", "", "1"), ("", "", "1"), ("", "-1", "")]
+    assert "would overwrite" in cli(f"{files} --save-labels true.txt", fails=True)
+
+
+def test_meteor_runs_only_on_request_and_not_for_shuffles(data, cli, files, monkeypatch):
+    calls = []
+    monkeypatch.setattr("rrg.evaluation.scoring.meteor", lambda made, true: calls.append(made) or 0.25)
+    assert "meteor" not in cli(f"{files} --json")
+    assert cli(f"{files} --json --meteor")["meteor"] == 0.25
+    assert calls[0][:2] == ["no pneumothorax .", ""]
+    make_run(data)
+    results = cli("--run run --pref 1,0 --meteor --json")
+    assert (results["grid"][0]["meteor"], results["controls"]["shuffled_images"][0]["meteor"]) == (0.25, None)
+
+
+def test_scoring_files_imports_nothing_heavy(files):
+    script = (
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); import evaluate; evaluate.main({files.split()});"
+        "sys.exit(' '.join({'torch', 'matplotlib', 'scipy', 'transformers', 'pydicom'} & set(sys.modules)) or 0)"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_published_run_gets_its_published_scores(cli, shared_data, monkeypatch):
+    monkeypatch.chdir(shared_data / "scores")
+    row = cli("--predictions hi_ia_predictions.csv --references hi_ia_references.csv --pretokenized --json")
+    scores = [row[name] for name in ("bleu1", "bleu2", "bleu3", "bleu4", "rouge_l")]
+    assert scores == pytest.approx([0.407917, 0.271721, 0.199861, 0.152463, 0.380470], abs=1e-6)
+    assert (row["studies"], row["distinct_reports"]) == (590, 2)

@@ -1,0 +1,120 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rrg.data.datasets import read_image_manifest
+from rrg.errors import UserError
+from rrg.evaluation.predictions import align
+
+REFERENCES = "id,report\n2,Ref two.\n1,Ref one.\n"
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+@pytest.fixture(scope="module")
+def aligned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("predictions")
+
+    def run(predictions, references, suffixes=("csv", "csv")):
+        paths = [folder / f"{name}.{suffix}" for name, suffix in zip(("made", "wanted"), suffixes, strict=True)]
+        for path, text in zip(paths, (predictions, references), strict=True):
+            path.write_bytes(text.encode("utf-8-sig"))
+        return align(*paths)
+
+    return run
+
+
+def test_txt_is_one_report_a_line_whatever_it_holds(aligned):
+    found = aligned('id,report\r\n\r\n"a\x0cb\r\n', "{}\nb\n\n", ("txt", "txt"))
+    assert found == (["1", "2", "3"], ["id,report", "", '"a\x0cb'], ["{}", "b", ""])
+
+
+@given(st.permutations(range(6)), st.permutations(range(6)))
+def test_ids_decide_in_any_order(aligned, ours, theirs):
+    predictions = lines(*({"id": number, "report": f"p{number}"} for number in ours))
+    references = "Study ID;Reference\n" + "".join(f"{number};r{number}\n;\n" for number in theirs)
+    ids, made, wanted = aligned(predictions, references, ("jsonl", "csv"))
+    assert ids == [str(number) for number in ours]
+    assert (made, wanted) == ([f"p{key}" for key in ids], [f"r{key}" for key in ids])
+
+
+def test_csv_without_header(aligned):
+    _, made, wanted = aligned('a b .\n"c, ""d""\ne ."\n""\n\n', "no edema, no effusion .\nb .\nc .\n")
+    assert (made, wanted) == (["a b .", 'c, "d"\ne .', ""], ["no edema, no effusion .", "b .", "c ."])
+
+
+def test_one_file_with_both_columns(aligned):
+    both = "id,report,prediction\n1,Wanted.,Made.\n"
+    assert aligned(both, both) == (["1"], ["Made."], ["Wanted."])
+
+
+def test_ids_that_lost_their_zeros(aligned, caplog):
+    assert aligned("id,report\n001,a\n002,b\n", REFERENCES)[2] == ["Ref one.", "Ref two."]
+    assert "only in their zeros" in caplog.text
+
+
+def test_ids_on_one_side_only_are_noticed(aligned, caplog):
+    assert aligned("a\nb\n", REFERENCES, ("txt", "csv"))[0] == ["2", "1"]
+    assert "paired by position" in caplog.text
+
+
+def test_references_with_an_id_and_a_study_id(aligned):
+    references = "id,study_id,report\n1,2,First.\n2,1,Second.\n"
+    assert aligned("id,report\n1,a\n2,b\n", references)[2] == ["Second.", "First."]
+    assert aligned("id,report\n1,a\n2,b\n", "id,study_id,report\n1,s,Same.\n2,s,Same.\n")[2] == ["Same.", "Same."]
+
+
+@pytest.mark.parametrize(
+    "manifest",
+    ["image,report\nx\\a.png,One.\nb.png,Two.\n", "accession,image,report\n07,a.png,\n8,b.png,Two.\n07,c.png,One.\n"],
+)
+def test_batch_output_against_its_own_manifest(aligned, tmp_path, manifest):
+    (tmp_path / "m.csv").write_text(manifest)
+    studies = list(read_image_manifest(tmp_path / "m.csv"))[::-1]
+    output = lines(*({"id": s.id, "images": s.images, "preference": {"f1": 1}, "report": "Made."} for s in studies))
+    assert aligned(output, manifest, ("jsonl", "csv"))[2] == ["Two.", "One."]
+
+
+REFUSED = {
+    "counts": ("a b\n", "a b\nc d\n", "has 1 reports but .* has 2"),
+    "fewer ids": ("id,report\n1,a\n", REFERENCES, r"1 without a prediction \(2\)"),
+    "other ids": ("id,report\n1,a\n3,b\n", REFERENCES, r"1 without a reference \(3\) and 1 without"),
+    "zeros that matter": ("id,report\n1,a\n01,b\n", REFERENCES, "without a reference"),
+    "id twice": ("id,report\n1,a\n1,b\n", REFERENCES, "line 3 repeats the id '1'"),
+    "id blank": ("id,report\n1,a\n,b\n", REFERENCES, "line 3 has no id"),
+    "two references": ("id,report\n1,a\n2,b\n", REFERENCES + "1,Other.\n", "second, different report"),
+    "failed study": (lines({"id": 1, "report": "a"}, {"id": 2, "error": "cut\nshort"}), REFERENCES, r"'2' \(cut short"),
+    "several preferences": (
+        lines(*({"id": 1, "preference": {"f1": weight}, "report": "a"} for weight in (0, 1))),
+        REFERENCES,
+        "several preferences",
+    ),
+    "manifest without reports": ("id,report\n1,a\n", "id,image\n1,a.png\n", "no column named report"),
+    "unknown keys": (lines({"caption": "a b"}), "a b\n", "no column named report"),
+    "unknown header": ("caption\na b\n", "caption\na b\n", "no header"),
+    "ids without header": ("1,a b\n2,c d\n", "2,c d\n1,a b\n", "no header"),
+    "quoted ids without header": ('"1","a b"\n"2","c d"\n', '"2","c d"\n"1","a b"\n', "no header"),
+    "gap without ids": ("report\na\n\nb\n", "report\n\na\nb\n", "empty row after report 1"),
+    "gap without header": ("a b\n\nc d\n", "a b\nc d\n", "empty row after report 1"),
+    "open quote": ('a b\n"c d\ne f\n', "a b\nc d\n", "unbalanced"),
+    "header alone": ("id,report\n", REFERENCES, "holds no report"),
+    "empty": ("", REFERENCES, "is empty"),
+    "too long": ("a " * 20_000, "a b\n", "longer than 20,000"),
+}
+
+
+@pytest.mark.parametrize("fault", REFUSED)
+def test_never_misaligned(aligned, fault):
+    predictions, references, message = REFUSED[fault]
+    with pytest.raises(UserError, match=message):
+        aligned(predictions, references)
+
+
+def test_a_published_run(shared_data):
+    paths = [shared_data / "scores" / f"hi_ia_{name}.csv" for name in ("predictions", "references")]
+    ids, *texts = align(*paths)
+    assert len(ids) == 590 and texts == [path.read_text().splitlines() for path in paths]

@@ -1,0 +1,70 @@
+import json
+
+import numpy as np
+import pytest
+
+from rrg.evaluation.scoring import Method, Report, Scorer, average
+from rrg.rules import RuleLabeler
+
+NORMAL, EFFUSION, HEART = "the lungs are clear .", "there is a small pleural effusion .", "the heart is enlarged ."
+
+
+def reports(*texts):
+    return [Report.of_text(text, "none") for text in texts]
+
+
+def scorer(*texts, **how):
+    return Scorer(reports(*texts), Method(RuleLabeler(), **how))
+
+
+def test_a_resample_scores_as_those_studies_would():
+    truths = np.array([NORMAL, EFFUSION, HEART, f"{HEART} {EFFUSION}", NORMAL, HEART])
+    made = np.array([NORMAL, f"{HEART} {EFFUSION}", NORMAL, HEART, EFFUSION, HEART])
+    resampled = scorer(*truths)(reports(*made)).resampled
+    rng = np.random.default_rng(0)
+    for index in range(5):
+        drawn = rng.integers(6, size=6)
+        scores = scorer(*truths[drawn])(reports(*made[drawn])).scores
+        assert {name: values[index] for name, values in resampled.items()} == pytest.approx(
+            {name: scores[name] for name in resampled}
+        )
+
+
+def test_the_interval_of_a_share_is_the_binomial_one():
+    row = scorer(*[HEART] * 400)(reports(*[HEART, NORMAL] * 200)).row
+    assert row["intervals"]["f1"] == pytest.approx([0.5 - 1.96 * 0.025, 0.5 + 1.96 * 0.025], abs=0.006)
+
+
+def test_signs_of_collapse():
+    made = reports(f"{NORMAL} {NORMAL}", "the heart is", f"{EFFUSION} no pleural effusion .", NORMAL)
+    made.append(Report(made[-1].tokens, NORMAL, cut=True))
+    row = scorer(HEART, HEART, HEART, "a right picc line is in place .", NORMAL)(made).row
+    assert (row["distinct_reports"], row["length"]) == (4, (10 + 3 + 11 + 5 + 5) / 5)
+    assert (row["repeated_sentences"], row["unfinished"], row["contradictions"]) == (0.2, 0.4, 0.2)
+    assert row["abnormal_as_normal"] == 2 / 3
+
+
+def test_empty_reports_and_no_abnormal_study_give_valid_json():
+    row = json.loads(json.dumps(scorer("", NORMAL)(reports("", "")).row, allow_nan=False))
+    assert (row["bleu1"], row["abnormal_f1"], row["abnormal_as_normal"]) == (0, 0, None)
+
+
+@pytest.mark.parametrize(("uncertain", "expected"), [("negative", 0), ("positive", 1)])
+def test_the_policy_for_uncertain(uncertain, expected):
+    assert scorer(EFFUSION, uncertain=uncertain)(reports("possible pleural effusion .")).row["abnormal_f1"] == expected
+
+
+def test_the_labeler_sees_each_text_once():
+    seen = []
+    score = Scorer(reports(NORMAL, HEART, HEART), Method(lambda texts: seen.extend(texts) or RuleLabeler()(texts)))
+    score(reports(EFFUSION, EFFUSION, HEART))
+    score(reports(HEART, EFFUSION, NORMAL))
+    assert seen == [NORMAL, HEART, EFFUSION]
+
+
+def test_average_reaches_nested_scores_and_keeps_counts_whole():
+    score = scorer(HEART, NORMAL)
+    row = average([score(reports(HEART, NORMAL)), score(reports(NORMAL, HEART))]).row
+    assert row["observations"]["Cardiomegaly"] == {"precision": 0.5, "recall": 0.5, "f1": 0.5, "support": 1}
+    assert row["intervals"]["f1"] == [0.5, 0.5]
+    assert type(row["distinct_reports"]) is int

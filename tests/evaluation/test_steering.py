@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.stats import spearmanr
+
+from rrg.evaluation.steering import hypervolume, spearman, steering
+
+
+@given(arrays(int, st.tuples(st.integers(0, 8), st.integers(1, 5)), elements=st.integers(-1, 4)))
+def test_hypervolume_counts_the_covered_unit_cells(points):
+    cells = np.indices([4] * points.shape[1]).reshape(points.shape[1], -1).T
+    assert hypervolume(points.astype(float)) == (cells[:, None] < points).all(2).any(1).sum()
+
+
+@given(arrays(int, st.tuples(st.just(2), st.integers(1, 9)), elements=st.integers(0, 4)))
+def test_spearman_equals_scipy_with_ties_and_is_none_without_variation(pair):
+    if np.ptp(pair, axis=1).all():
+        assert spearman(*pair) == pytest.approx(spearmanr(*pair).statistic, abs=1e-9)
+    else:
+        assert spearman(*pair) is None
+
+
+def grid(second, *rows):
+    return [
+        {"preference": {"bleu1": 1 - weight, second: weight}, "bleu1": bleu1, second: score, "abnormal_f1": abnormal}
+        for weight, bleu1, score, abnormal in rows
+    ]
+
+
+def test_a_trade_off_has_spans_correlations_and_both_volumes():
+    found = steering(grid("f1", (0, 0.5, 0.4, 0.1), (0.5, 0.4, 0.3, 0.2), (1, 0.3, 0.2, 0.4)), ["bleu1", "f1"])
+    assert found["hypervolume"] == pytest.approx(0.5 * 0.4)
+    assert found["hypervolume_bleu1_abnormal_f1"] == pytest.approx(0.5 * 0.1 + 0.4 * 0.1 + 0.3 * 0.2)
+    assert found["objectives"] == {
+        "bleu1": {"span": pytest.approx(0.2), "spearman": 1},
+        "f1": {"span": pytest.approx(0.2), "spearman": -1},
+        "abnormal_f1": {"span": pytest.approx(0.3), "spearman": 1},
+    }
+
+
+def test_a_falling_radcliq_is_a_gain():
+    found = steering(grid("radcliq", (0, 0.5, 1.450143, 0), (1, 0.25, 0.450143, 0)), ["bleu1", "radcliq"])
+    assert found["objectives"]["radcliq"]["spearman"] == 1
+    assert found["hypervolume"] == pytest.approx(0.5 + 0.25, abs=1e-6)
+    assert "hypervolume_bleu1_abnormal_f1" not in found
+
+
+def test_abnormal_f1_has_no_weight_among_text_objectives():
+    found = steering(grid("rouge_l", (0, 0.5, 0.3, 0.1), (1, 0.4, 0.4, 0.2)), ["bleu1", "rouge_l"])
+    assert found["objectives"]["abnormal_f1"]["spearman"] is None

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from rrg.errors import UserError
+from rrg.metrics.clinical import clinical_scores, example_scores, micro_f1, per_observation, positives
+from rrg.metrics.observations import BLANK, NEGATIVE, POSITIVE, UNCERTAIN
+
+
+def table(*reports):
+    return np.array([[index in report for index in range(14)] for report in reports])
+
+
+# Cardiomegaly is 1, Lung Opacity 2, Edema 4 and No Finding 13.
+PREDICTED = table({1, 2}, {13}, {1}, set())
+TRUE = table({1, 2, 4}, {13}, {13}, set())
+
+
+def test_the_policy_for_uncertain():
+    labels = np.array([[BLANK, POSITIVE, NEGATIVE, UNCERTAIN]])
+    assert positives(labels).tolist() == [[False, True, False, False]]
+    assert positives(labels, uncertain="positive").tolist() == [[False, True, False, True]]
+    with pytest.raises(UserError, match="negative or positive"):
+        positives(labels, uncertain="ignore")
+
+
+def test_two_reports_without_positives_score_zero():
+    assert example_scores(PREDICTED, TRUE)["f1"] == pytest.approx([0.8, 1, 0, 0])
+
+
+def test_every_averaging_on_a_worked_example():
+    expected = {
+        "precision": 2 / 4,
+        "recall": (2 / 3 + 1) / 4,
+        "f1": 1.8 / 4,
+        "abnormal_f1": 2 / 3,
+        "micro_precision_14": 3 / 4,
+        "micro_recall_14": 3 / 5,
+        "micro_f1_14": 6 / 9,
+        "macro_precision_14": 2.5 / 14,
+        "macro_f1_14": (2 / 3 + 1 + 2 / 3) / 14,
+        "micro_f1_5": 1 / 2,
+        "macro_f1_5": 2 / 3 / 5,
+        "example_f1_5": 2 / 3 / 4,
+    }
+    scores = clinical_scores(PREDICTED, TRUE)
+    assert {name: scores[name] for name in expected} == pytest.approx(expected)
+    assert len(scores) == 4 + 3 * 3 * 2
+
+
+def test_per_observation():
+    rows = per_observation(PREDICTED, TRUE)
+    assert rows["Cardiomegaly"] == pytest.approx({"precision": 0.5, "recall": 1, "f1": 2 / 3, "support": 1})
+    assert rows["Fracture"] == {"precision": 0, "recall": 0, "f1": 0, "support": 0}
+
+
+def test_statuses_are_not_mistaken_for_booleans():
+    with pytest.raises(TypeError, match="positives"):
+        micro_f1(np.full((1, 14), NEGATIVE), TRUE[:1])
+
+
+@given(st.integers(0, 6).flatmap(lambda count: arrays(bool, (2, count, 14))))
+def test_swapping_the_sides_swaps_precision_and_recall(pair):
+    forward, backward = clinical_scores(*pair), clinical_scores(*pair[::-1])
+    for name, value in forward.items():
+        assert 0 <= value <= 1
+        if "recall" not in name:
+            assert value == pytest.approx(backward[name.replace("precision", "recall")])

@@ -1,0 +1,178 @@
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pydicom
+import pytest
+from fake_dicom import make_dicom, phantom
+from PIL import Image
+from tiny import ROOT, call, python, refusal, succeed
+
+import evaluate
+import infer
+from rrg import Reporter, UserError
+from rrg.data.loader import pixel_reader
+from rrg.data.studies import Study
+from rrg.runtime import runner
+from rrg.search import Hypothesis
+
+
+@pytest.fixture
+def model(exported, monkeypatch):
+    monkeypatch.setenv("MPO_MODEL", str(exported[0]))
+    return exported[0]
+
+
+@pytest.fixture
+def images(drawings):
+    return sorted((drawings / "images").rglob("*.png"))
+
+
+def records(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def test_json_has_a_record_for_each_preference(model, images):
+    result = succeed(infer, f"{images[0]} --pref 1,0 --pref f1=3,bleu1=1 --format json")
+    first, second = records(result)
+    assert first.keys() == {"id", "images", "report", "preference", "score", "warnings", "tokens", "model"}
+    assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
+    assert first["model"].keys() == {"id", "hash"}
+    assert "unverified draft" in result.stderr and "sums to 4" in result.stderr
+    assert any("was given one" in warning for warning in first["warnings"])
+
+
+def test_training_and_inference_see_the_same_pixels(model, exported, tmp_path, monkeypatch):
+    Image.fromarray(phantom()).resize((1250, 1500)).convert("L").save(tmp_path / "a.jpg")
+    make_dicom(phantom()).save_as(tmp_path / "b.dcm", enforce_file_format=True)
+    study = Study("s", (str(tmp_path / "a.jpg"), str(tmp_path / "b.dcm")), "")
+    seen, generate = [], runner.Runner.generate
+    monkeypatch.setattr(runner.Runner, "generate", lambda self, x, *rest: seen.append(x) or generate(self, x, *rest))
+    succeed(infer, f"{' '.join(study.images)} --save-input {tmp_path}/seen")
+    trained_on = pixel_reader([study], 2, exported[1].config.preprocessing)(0)
+    assert np.array_equal(seen[0][0], trained_on)
+    assert np.array_equal([Image.open(tmp_path / f"seen/a-{view}.png") for view in (1, 2)], trained_on)
+
+
+def test_a_cut_report_and_a_prior_study_are_flagged(model, images, monkeypatch):
+    reporter = Reporter()
+    reporter._vocabulary.tokens[3] = "unchanged"
+    monkeypatch.setattr(reporter._runner, "generate", lambda *_: [[Hypothesis((6, 7, 4, 2, 10, 5), -1.0, False)]])
+    report = reporter(images[:2])
+    assert report.report == "Heart is unchanged. No effusion"
+    assert ["length limit" in report.warnings[0], "prior study" in report.warnings[1]] == [True, True]
+
+
+def test_a_batch_goes_on_after_a_bad_file_and_can_be_scored(model, images, tmp_path):
+    (tmp_path / "Smith.png").write_bytes(images[0].read_bytes()[:200])
+    rows = [f"{i:03},{path},The lungs are clear." for i, path in enumerate([*images[:2], "Smith.png", *images[2:5]])]
+    (tmp_path / "all.csv").write_text("\n".join(["id,image,report", *rows]))
+    result = call(infer, f"{tmp_path}/all.csv --pref 1,0 --batch-size 4")
+    found = records(result)
+    assert result.exit_code == 1 and "1 of 6 studies failed" in result.stderr and "Smith" not in result.stderr
+    assert [record["id"] for record in found if "error" in record] == ["002"]
+    assert found[5]["score"] == pytest.approx(Reporter()(images[4], "1,0").score, abs=1e-4)
+
+    (tmp_path / "good.csv").write_text("\n".join(["id,image,report", *rows[3:]]))
+    (tmp_path / "out.jsonl").write_text(succeed(infer, f"{tmp_path}/good.csv").stdout)
+    scored = succeed(evaluate, f"--predictions {tmp_path}/out.jsonl --references {tmp_path}/good.csv --json")
+    assert json.loads(scored.stdout)["studies"] == 3
+
+
+def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number, (study, view) in enumerate([("1.2.3", "LL"), ("1.2.4", "PA"), ("1.2.3", "PA")]):
+        dicom = make_dicom(phantom(), StudyInstanceUID=study, ViewPosition=view, PatientName="Secret^Name")
+        dicom.save_as(tmp_path / "in" / str(number), enforce_file_format=True)
+    result = succeed(infer, f"{tmp_path}/in --format sr --out {tmp_path}/sr")
+    first, second = records(result)
+    assert [path[-1] for path in first["images"]] == ["2", "0"]
+    assert [pydicom.dcmread(record["sr"]).StudyInstanceUID for record in (first, second)] == ["1.2.3", "1.2.4"]
+    assert "Secret" not in result.stderr and "1.2.3" not in result.stderr
+    assert [r["resourceType"] for r in records(succeed(infer, f"{tmp_path}/in --format fhir"))] == [
+        "DiagnosticReport"
+    ] * 2
+
+
+def test_the_reporter_takes_every_source_from_many_threads(model, images):
+    reporter = Reporter(device="cpu")
+    pixels = np.array(Image.open(images[0]))
+    forms = [images[0], str(images[0]), images[0].read_bytes(), pixels]
+    assert len({reporter(form, (1, 0)).score for form in forms}) == 1
+    assert reporter(make_dicom(phantom())).preference == {"bleu1": 0.5, "f1": 0.5}
+    alone = [reporter(path, "0,1") for path in images[:16]]
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda path: reporter(path, "0,1"), images[:16])) == alone
+    with pytest.raises(UserError, match="beam"):
+        Reporter(beam=17)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("IMAGE --pref 0.5", "a weight for each of bleu1, f1"),
+        ("IMAGE --model nowhere", "export.py"),
+        ("nothing.png", "there is no file nothing.png"),
+        ("IMAGE IMAGE IMAGE", "folder or a manifest"),
+        ("IMAGE --beam 1000", "--beam"),
+        ("IMAGE --format sr", "--out"),
+        ("IMAGE --format sr --out OUT", "DICOM"),
+        ("IMAGE OUT", "stands alone"),
+        ("OUT", "image"),
+    ],
+)
+def test_a_mistake_gets_one_line(model, images, tmp_path, arguments, message):
+    assert message in refusal(infer, arguments.replace("IMAGE", str(images[0])).replace("OUT", str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("encoder.onnx", lambda data: data[: len(data) // 2], "half copied"),
+        ("decoder.onnx", lambda data: data[:-5000] + b"\0" * 4 + data[-4996:], "checksum"),
+        ("decoder.onnx", None, "missing"),
+        ("SHA256SUMS", None, "missing"),
+        ("model.json", lambda data: data[:100], "half copied"),
+        ("model.json", lambda data: data.replace(b'"clear"', b'"opaque"'), "checksum"),
+        ("model.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "upgrade"),
+    ],
+)
+def test_a_damaged_model_gets_one_line(model, images, tmp_path, name, spoil, message):
+    path = shutil.copytree(model, tmp_path / "model") / name
+    path.write_bytes(spoil(path.read_bytes())) if spoil else path.unlink()
+    assert message in refusal(infer, f"{images[0]} --model {tmp_path}/model")
+
+
+@pytest.mark.parametrize("driver", [False, True])
+def test_cuda_that_does_not_load_is_never_replaced_in_silence(model, images, monkeypatch, capfd, driver):
+    if Reporter().device == "cuda":
+        pytest.skip("CUDA loads here")
+    monkeypatch.setattr(runner, "_has_driver", lambda: driver)
+    assert "CUDA was asked for" in refusal(infer, f"{images[0]} --device cuda")
+    result = succeed(infer, f"{images[0]} {images[1]}")
+    assert result.stderr.count("running on the CPU") == 1 and len(result.stdout.splitlines()) == 1
+    assert capfd.readouterr().err == ""
+
+
+def test_inference_imports_no_torch_and_opens_no_socket(model, images):
+    watch = """
+import os, runpy, sys
+events = []
+sys.addaudithook(lambda event, _: event.startswith("socket.") and events.append(event))
+del sys.argv[0]
+runpy.run_path("infer.py", run_name="__main__")
+assert not events and os.environ["ORT_DISABLE_TELEMETRY"] == "1" and not {"torch", "onnx"} & set(sys.modules)
+"""
+    result = python(["-c", watch, "infer.py", str(images[0])])
+    assert result.returncode == 0 and result.stdout, result.stderr
+
+
+def test_the_node_example_gives_the_expected_tokens(model):
+    if not (shutil.which("node") and (ROOT / "examples/node/node_modules").is_dir()):
+        pytest.skip("needs Node.js, and `npm install` in examples/node")
+    result = subprocess.run(["node", ROOT / "examples/node/report.mjs", model], capture_output=True, text=True)
+    assert result.returncode == 0 and "matches test_expected.json" in result.stderr, result.stderr
+    expected = json.loads((model / "test_expected.json").read_text())["report"]
+    assert result.stdout.replace(" ", "").strip() == expected.lower().replace(" ", "")
