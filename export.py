@@ -46,7 +46,7 @@ import torch
 from torch import Tensor, nn
 
 import mpo
-from mpo import MPO, Config, Memory
+from mpo import MPO, Cache, Condition, Config, Memory
 from rrg.data import synthetic
 from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, pixel_reader
@@ -77,7 +77,7 @@ class EncoderGraph(nn.Module):
 
     def forward(self, pixels: Tensor, preference: Tensor) -> tuple[Tensor, ...]:
         keys, values, condition = self.model.encode(self.model.features(pixels), preference)
-        return condition, *(tensor for pair in zip(keys, values, strict=True) for tensor in pair)
+        return torch.stack(condition, dim=2), *(tensor for pair in zip(keys, values, strict=True) for tensor in pair)
 
 
 class DecoderGraph(EncoderGraph):
@@ -86,10 +86,10 @@ class DecoderGraph(EncoderGraph):
     def forward(  # type: ignore[override]
         self, tokens: Tensor, parents: Tensor, condition: Tensor, cross: list[Tensor], past: list[Tensor]
     ) -> tuple[Tensor, ...]:
-        log_probs, candidates, present = self.model.step(
-            tokens, parents, Memory(cross[::2], cross[1::2], condition), past
-        )
-        return log_probs, candidates, *present
+        memory = Memory(cross[::2], cross[1::2], Condition(*condition.unbind(2)))
+        caches = [Cache(keys, values) for keys, values in zip(past[::2], past[1::2], strict=True)]
+        log_probs, candidates, present = self.model.step(tokens, parents, memory, caches)
+        return log_probs, candidates, *(tensor for cache in present for tensor in (cache.keys, cache.values))
 
 
 def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:

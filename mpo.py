@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rrg.checkpoints import read_tensors, write_tensors
+from rrg.checkpoints import CHECKPOINT_FORMAT, read_checkpoint, write_tensors
 from rrg.errors import UserError, first_line
 from rrg.files import with_tuples
 from rrg.images import Preprocessing
@@ -27,11 +27,7 @@ from rrg.metrics.observations import NO_FINDING
 from rrg.search import Hypothesis, beam_search
 from rrg.text import END, Vocabulary
 
-CHECKPOINT_FORMAT = 1
 BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
-MODULATION_GAIN = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
-PROMPT_SHARPNESS = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
-PROMPT_GAIN = 4.0  # with less, beam search passes over the prompt and writes the commonest report
 
 
 @dataclass(frozen=True)
@@ -52,8 +48,19 @@ class Config:
     fusion: str = "pvf"
     alpha: float = 3.0
     modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
+    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
     findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
     threshold: float = 0.2  # the probability from which a finding is prompted, at the corner of f1 or recall
+    prompt_sharpness: float = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
+    prompt_gain: float = 4.0  # with less, beam search passes over the prompt and writes the commonest report
+
+
+class Condition(NamedTuple):
+    """What the preference and the prompt do to each decoder layer. Each part is [B*P, L, D]."""
+
+    value_bias: Tensor  # added to what cross-attention reads
+    scale: Tensor  # of the layer's input
+    shift: Tensor  # of the layer's input
 
 
 class Memory(NamedTuple):
@@ -61,10 +68,33 @@ class Memory(NamedTuple):
 
     keys: list[Tensor]  # L x [B, H, S, D/H], or [B*P, ...] for the fusions that cannot share them
     values: list[Tensor]  # the same
-    condition: Tensor  # [B*P, L, 3, D]: for each layer, the bias of the values and the input's scale and shift
+    condition: Condition
 
 
-Cache = list[Tensor]  # the self-attention keys and values so far, in turn: 2L x [R, H, T, D/H]
+class Cache:
+    """A decoder layer's self-attention keys and values so far, each [R, H, T, D/H]."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = keys, values
+
+    def extend(self, keys: Tensor, values: Tensor) -> None:
+        self.keys, self.values = torch.cat([self.keys, keys], dim=2), torch.cat([self.values, values], dim=2)
+
+    def select(self, rows: Tensor) -> "Cache":
+        return Cache(self.keys.index_select(0, rows), self.values.index_select(0, rows))
+
+
+class ReservedCache(Cache):
+    """Fills memory that was set aside for a whole report, which spares the sampler a copy at every token."""
+
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        self.all_keys, self.all_values = keys, values
+        super().__init__(keys[:, :, :0], values[:, :, :0])
+
+    def extend(self, keys: Tensor, values: Tensor) -> None:
+        length = self.keys.shape[2] + 1
+        self.keys, self.values = self.all_keys[:, :, :length], self.all_values[:, :, :length]
+        self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
 
 
 class VisualExtractor(nn.Module):
@@ -233,7 +263,7 @@ class Findings(nn.Module):
         self.head = _zero(nn.Linear(channels, NO_FINDING))
         nn.init.constant_(self.head.bias, -2.0)  # findings are rare
         self.embed = nn.Linear(NO_FINDING, config.layers * config.width)
-        self.dropout = 2 * config.dropout
+        self.dropout, self.sharpness, self.gain = 2 * config.dropout, config.prompt_sharpness, config.prompt_gain
         chances = [config.threshold if name in ("f1", "recall") else 0.5 for name in config.objectives]
         self.register_buffer("thresholds", torch.tensor(chances).logit(), persistent=False)
 
@@ -243,11 +273,11 @@ class Findings(nn.Module):
     def likely(self, features: Tensor, preference: Tensor) -> Tensor:
         """The prompt [B, P, 13]: near 1 for the findings that pass the preference's threshold, else near 0."""
         margins = self.logits(features).detach()[:, None] - (preference * self.thresholds).sum(2, keepdim=True)
-        return (PROMPT_SHARPNESS * margins).sigmoid()
+        return (self.sharpness * margins).sigmoid()
 
     def forward(self, prompt: Tensor) -> Tensor:
         """A shift for each decoder layer, [B, P, L*D]."""
-        shift = self.embed(prompt * PROMPT_GAIN)
+        shift = self.embed(prompt * self.gain)
         if self.training:  # some studies go without, so that the decoder also works where a recipe removes this module
             shift = shift * (torch.rand_like(shift[..., :1]) >= self.dropout)
         return shift
@@ -262,31 +292,27 @@ class DecoderLayer(nn.Module):
         self.feed_forward = feed_forward(config)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(
-        self, x: Tensor, keys: Tensor, values: Tensor, condition: Tensor, past: Cache, in_place: bool
-    ) -> tuple[Tensor, Cache]:
-        """x is [R, T, D] and condition [R, 3, D]. With a past, T is 1."""
-        value_bias, scale, shift = condition.split(1, dim=1)
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
+        """x is [R, T, D], and this layer's condition [R, 1, D]. With a cache, T is 1."""
         if self.modulated:
-            x = x * scale + shift
+            x = x * condition.scale + condition.shift
 
         normed = self.self_norm(x)
-        present = list(self.self_attention.project(normed))
-        if in_place:
-            past[0][:, :, -1:], past[1][:, :, -1:] = present
-            present = past
-        elif past:
-            present = [torch.cat(pair, dim=2) for pair in zip(past, present, strict=True)]
-        x = x + self.dropout(self.self_attention(normed, *present, causal=not past))
+        own = self.self_attention.project(normed)
+        if cache is not None:
+            cache.extend(*own)
+            own = cache.keys, cache.values
+        x = x + self.dropout(self.self_attention(normed, *own, causal=cache is None))
 
         # All the rows of an image go on the query axis, so its keys and values are never copied.
         query = self.cross_attention.query(self.cross_norm(x)).reshape(keys.shape[0], -1, x.shape[2])
-        x = x + self.dropout(self.cross_attention.out(attend(query, keys, values).reshape(x.shape) + value_bias))
-        return x + self.dropout(self.feed_forward(x)), present
+        seen = attend(query, keys, values).reshape(x.shape) + condition.value_bias
+        x = x + self.dropout(self.cross_attention.out(seen))
+        return x + self.dropout(self.feed_forward(x))
 
 
 class Decoder(nn.Module):
-    """Eq. 6: tokens [R, T] to the logits of the next ones [R, T, vocabulary], and the cache."""
+    """Eq. 6: tokens [R, T] to the logits of the next ones [R, T, vocabulary]."""
 
     positions: Tensor
 
@@ -300,23 +326,18 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
 
-    def forward(
-        self, tokens: Tensor, memory: Memory, past: Sequence[Tensor] = (), in_place: bool = False
-    ) -> tuple[Tensor, Cache]:
-        """With `in_place`, the past ends in a spare position for this token, and is filled instead of copied."""
+    def forward(self, tokens: Tensor, memory: Memory, caches: Sequence[Cache] = ()) -> Tensor:
+        """Whole reports at once; or one more token, which joins the `caches`."""
         rows, length = tokens.shape
-        start = past[0].shape[2] if past else 0
-        if in_place:
-            start -= 1
+        start = caches[0].keys.shape[2] if caches else 0
         positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
         x = self.dropout(self.embed(tokens) * self.embed.embedding_dim**0.5 + positions)
-        beams = rows // memory.condition.shape[0]
-        condition = memory.condition[:, None].expand(-1, beams, -1, -1, -1).flatten(0, 1)  # [R, L, 3, D]
-        cache: Cache = []
+        beams = rows // memory.condition.scale.shape[0]
+        of_rows = [part[:, None].expand(-1, beams, -1, -1).flatten(0, 1) for part in memory.condition]  # [R, L, D]
         for i, layer in enumerate(self.layers):
-            x, present = layer(x, memory.keys[i], memory.values[i], condition[:, i], past[2 * i : 2 * i + 2], in_place)
-            cache += present
-        return self.out(self.norm(x)), cache
+            condition = Condition(*(part[:, i : i + 1] for part in of_rows))
+            x = layer(x, memory.keys[i], memory.values[i], condition, caches[i] if caches else None)
+        return self.out(self.norm(x))
 
 
 class MPO(nn.Module):
@@ -371,33 +392,32 @@ class MPO(nn.Module):
 
         scale = shift = torch.zeros_like(value_bias)  # [B, P, L, D]
         if config.modulation:
-            centred = MODULATION_GAIN * (preference - 1 / len(config.objectives))
+            centred = config.modulation_gain * (preference - 1 / len(config.objectives))
             scale, shift = self.modulation(centred).unflatten(2, (2, config.layers, -1)).unbind(2)
-        condition = torch.stack([value_bias.float(), 1 + scale.float(), shift.float()], dim=3).flatten(0, 1)
+        condition = Condition(*(part.flatten(0, 1) for part in (value_bias.float(), 1 + scale.float(), shift.float())))
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
 
     def prompted(self, memory: Memory, findings: Tensor | None) -> Memory:
         """The memory with `findings` [B, P, 13] added to each layer's shift. Training also prompts with true ones."""
         if findings is None:
             return memory
-        shift = self.findings(findings).flatten(0, 1).unflatten(1, (self.config.layers, 1, -1))
-        return memory._replace(condition=memory.condition + F.pad(shift.float(), (0, 0, 2, 0)))
+        value_bias, scale, shift = memory.condition
+        added = self.findings(findings).flatten(0, 1).unflatten(1, (self.config.layers, -1))
+        return memory._replace(condition=Condition(value_bias, scale, shift + added))
 
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:
         """Teacher forcing: the logits [R, T, vocabulary] for each of the tokens `targets` [R, T]."""
-        return self.decoder(F.pad(targets[:, :-1], (1, 0), value=END), memory)[0].float()
+        return self.decoder(F.pad(targets[:, :-1], (1, 0), value=END), memory).float()
 
     @torch.no_grad()
     def sample(self, memory: Memory, count: int, greedy: bool = False) -> Tensor:
         """`count` reports for each image and preference: ids [B*P*count, T], padded with END."""
-        tokens = torch.full((len(memory.condition) * count, 1), END, device=self.device)
+        tokens = torch.full((len(memory.condition.scale) * count, 1), END, device=self.device)
         ended = torch.zeros_like(tokens, dtype=torch.bool)
-        _, heads, _, depth = memory.keys[0].shape
-        cache = memory.keys[0].new_empty(2 * self.config.layers, len(tokens), heads, self.config.max_length, depth)
+        caches = [ReservedCache(*pair) for pair in self.blank_caches(memory, len(tokens), self.config.max_length)]
         drawn = []
         for length in range(1, self.config.max_length + 1):
-            logits, _ = self.decoder(tokens, memory, cache[:, :, :, :length].unbind(), in_place=True)
-            logits = logits.float() + self.barred
+            logits = self.decoder(tokens, memory, caches).float() + self.barred
             if not greedy:  # the Gumbel-max trick
                 logits -= torch.rand_like(logits).log_().neg_().log_()
             tokens = logits.argmax(-1).masked_fill(ended, END)
@@ -407,12 +427,19 @@ class MPO(nn.Module):
                 break
         return torch.cat(drawn, dim=1)
 
-    def step(self, tokens: Tensor, parents: Tensor, memory: Memory, past: Cache) -> tuple[Tensor, Tensor, Cache]:
+    def blank_caches(self, memory: Memory, rows: int, length: int) -> Tensor:
+        """Room for each layer's keys and values: [L, 2, R, H, length, D/H]."""
+        _, heads, _, depth = memory.keys[0].shape
+        return memory.keys[0].new_empty(self.config.layers, 2, rows, heads, length, depth)
+
+    def step(
+        self, tokens: Tensor, parents: Tensor, memory: Memory, past: Sequence[Cache]
+    ) -> tuple[Tensor, Tensor, list[Cache]]:
         """One step of beam search, as rrg.search.Stepper describes it. This is the exported step graph."""
-        logits, cache = self.decoder(tokens[:, None], memory, [tensor.index_select(0, parents) for tensor in past])
-        log_probs = (logits[:, 0].float() + self.barred).log_softmax(-1)
-        best = log_probs.topk(min(MAX_BEAM, len(self.vocabulary)))
-        return best.values, best.indices, cache
+        caches = [cache.select(parents) for cache in past]
+        logits = self.decoder(tokens[:, None], memory, caches)[:, 0]
+        best = (logits.float() + self.barred).log_softmax(-1).topk(min(MAX_BEAM, len(self.vocabulary)))
+        return best.values, best.indices, caches
 
     @torch.no_grad()
     def generate(self, inputs: Tensor, preferences: Sequence[Sequence[float]], beam: int = 3) -> list[list[Hypothesis]]:
@@ -428,7 +455,7 @@ class MPO(nn.Module):
     @classmethod
     def load(cls, path: str | Path) -> "MPO":
         """The model of a checkpoint, on the CPU and in evaluation mode."""
-        tensors, description = read_tensors(Path(path), CHECKPOINT_FORMAT)
+        tensors, description = read_checkpoint(Path(path))
         try:
             fields = with_tuples(description["config"])
             fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
@@ -445,11 +472,11 @@ class Stepper:
     def __init__(self, model: MPO, inputs: Tensor, preferences: Sequence[Sequence[float]]) -> None:
         weights = torch.tensor(preferences, dtype=torch.float32, device=model.device).expand(len(inputs), -1, -1)
         self.model, self.memory = model, model.encode(model.features(inputs.to(model.device)), weights)
-        self.cache: Cache = []
+        self.caches = [Cache(*pair) for pair in model.blank_caches(self.memory, len(inputs) * len(preferences), 0)]
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         last, rows = (torch.as_tensor(array, device=self.model.device) for array in (tokens, parents))
-        log_probs, ids, self.cache = self.model.step(last, rows, self.memory, self.cache)
+        log_probs, ids, self.caches = self.model.step(last, rows, self.memory, self.caches)
         return log_probs.cpu().numpy(), ids.cpu().numpy()
 
     def keep(self, images: np.ndarray) -> None:
@@ -457,4 +484,4 @@ class Stepper:
             return tensor[torch.from_numpy(images.repeat(len(tensor) // len(images)))]
 
         keys, values, condition = self.memory
-        self.memory = Memory([*map(kept, keys)], [*map(kept, values)], kept(condition))
+        self.memory = Memory([*map(kept, keys)], [*map(kept, values)], Condition(*map(kept, condition)))

@@ -46,9 +46,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpo import CHECKPOINT_FORMAT, MPO, Config, Memory
+from mpo import MPO, Config, Memory
 from rrg import preference
-from rrg.checkpoints import read_description
+from rrg.checkpoints import CHECKPOINT_FORMAT, read_description
 from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, pixel_reader, shuffled_batches
 from rrg.data.studies import Dataset, Study
@@ -202,15 +202,15 @@ class Reinforcement(Stage):
     def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
         """Each study's rewards [P, M] under beam search."""
         found = self.model.generate(inputs, self.validation_grid)
-        samples = [[*hypothesis.ids] + [END] * hypothesis.finished for row in found for hypothesis in row]
+        samples = [[*one.ids, END] if one.finished else [*one.ids] for row in found for one in row]
         return self.reward(samples, self.references(studies)).tolist()
 
     def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
         """The weighted reward, averaged over the grid; and each objective's reward at its own corner."""
         rewards, weights = measures.mean(0), np.array(self.validation_grid)
         score = (weights * rewards).sum(1).mean()
-        corners = rewards[weights.argmax(0)].diagonal()
-        return score, {"reward": score} | dict(zip(self.model.config.objectives, corners, strict=True))
+        corners = {name: rewards[weights[:, i].argmax(), i] for i, name in enumerate(self.model.config.objectives)}
+        return score, {"reward": score} | corners
 
 
 def policy_loss(model: MPO, memory: Memory, samples: Tensor, advantages: Tensor) -> Tensor:

@@ -13,6 +13,19 @@ from torch import Tensor
 from rrg.errors import UserError
 from rrg.files import check_format, write_bytes
 
+CHECKPOINT_FORMAT = 2
+
+# What format 1 left to constants in the code, or did in only one way.
+FORMAT_1_CONFIG = {"modulation_gain": 20.0, "prompt_sharpness": 8.0, "prompt_gain": 4.0}
+
+
+def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """A model's tensors and description, in today's format whichever release wrote them."""
+    tensors, description = read_tensors(path, CHECKPOINT_FORMAT)
+    if description["format"] == 1 and "config" in description:
+        description["config"] |= FORMAT_1_CONFIG
+    return tensors, description
+
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}

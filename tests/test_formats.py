@@ -12,7 +12,7 @@ from mpo import MPO
 from rrg.training import run_folder as runs
 
 CONFIG = """vocabulary objectives cleaning max_length preprocessing views backbone width layers heads feed_forward
-dropout patch_dropout fusion alpha modulation findings threshold"""
+dropout patch_dropout fusion alpha modulation findings threshold modulation_gain prompt_sharpness prompt_gain"""
 SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width
 layers heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment
 epochs steps batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples
@@ -49,7 +49,7 @@ def test_the_run_folder_and_its_checkpoints(drawings, tmp_path, monkeypatch):
     )
 
     description, names = header(tmp_path / "rl/best.safetensors")
-    assert description.keys() == {"format", "config", "origin"} and description["format"] == 1
+    assert description.keys() == {"format", "config", "origin"} and description["format"] == 2
     assert description["config"].keys() == set(CONFIG.split())
     assert description["config"]["preprocessing"].keys() == PREPROCESSING
     assert description["origin"].keys() == {"settings", "weights", "layout", "studies", "step", "score"}

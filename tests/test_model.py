@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import FUSIONS, noise, tiny_model
 
-from mpo import MPO, Memory
+from mpo import MPO, Cache, Condition, Memory
 from rrg import UserError
 from rrg.checkpoints import write_tensors
 from rrg.text import END
@@ -23,10 +23,10 @@ def test_cached_decoding_equals_uncached(fusion):
     model = tiny_model(fusion=fusion, views=2)
     memory = model.encode(model.features(noise(2, 2)), PREFERENCES.expand(2, -1, -1))
     tokens = torch.randint(len(model.vocabulary), (12, 7))
-    whole, _ = model.decoder(tokens, memory)
-    cache = []
+    whole = model.decoder(tokens, memory)
+    caches = [Cache(*pair) for pair in model.blank_caches(memory, 12, 0)]
     for position in range(7):
-        logits, cache = model.decoder(tokens[:, position, None], memory, cache)
+        logits = model.decoder(tokens[:, position, None], memory, caches)
         torch.testing.assert_close(logits[:, 0], whole[:, position], atol=1e-4, rtol=1e-4)
 
 
@@ -40,7 +40,7 @@ def test_one_query_pvf_equals_equations_4_to_6_written_out():
     fused = encoded + 3.0 * pvf.out(torch.cat(heads, -1))
 
     keys, values = zip(*(layer.cross_attention.project(fused) for layer in model.decoder.layers), strict=True)
-    written_out = Memory(list(keys), list(values), torch.zeros(2, 2, 3, 16))
+    written_out = Memory(list(keys), list(values), Condition(*torch.zeros(3, 2, 2, 16)))
     tokens = torch.randint(len(model.vocabulary), (2, 6))
     ours = model(model.encode(features, preference[:, None]), tokens)
     torch.testing.assert_close(ours, model(written_out, tokens), atol=1e-3, rtol=1e-3)
@@ -115,7 +115,7 @@ class Trap:
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged or half copied"),
         (lambda path: path.write_bytes(pickle.dumps(Trap(path.with_name("ran")))), "is a pickle"),
         (lambda path: torch.save(Trap(path.with_name("ran")), path), "is a pickle"),
-        (lambda path: write_tensors(path, {}, {"format": 2}), "format 2.*upgrade"),
+        (lambda path: write_tensors(path, {}, {"format": 99}), "format 99.*upgrade"),
         (lambda path: write_tensors(path, {}, {}), "no format version"),
         (lambda path: write_tensors(path, {}, {"format": 1}), "not a whole model checkpoint"),
     ],
