@@ -1,6 +1,6 @@
 """Preference-steered chest X-ray report drafting. The output is a draft for a radiologist, never a diagnosis.
 
-The names here are the Python interface that later releases keep. The modules of this package are internal.
+docs/api.md lists the public names, which later releases keep. All else in this package is internal.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from rrg.errors import UserError
 if TYPE_CHECKING:
     from rrg.runtime.reporter import Report, Reporter
 
+__version__ = "2.0.0"
 __all__ = ["Report", "Reporter", "UserError"]
 
 

@@ -4,21 +4,22 @@ import runpy
 import sys
 from pathlib import Path
 
-from rrg.cli import one_line_errors
+from rrg import __version__
+from rrg.cli import SCRIPTS, Command, one_line_errors
 from rrg.errors import UserError
 
-SCRIPTS = ("train", "evaluate", "export", "infer")
-USAGE = f"usage: mpo {{{'|'.join(SCRIPTS)}}} [--help | ARGUMENTS]"
+USAGE = f"usage: mpo {{{'|'.join(SCRIPTS)}}} [--help | ARGUMENTS], or mpo --version"
 
 
 def main() -> None:
     name = sys.argv.pop(1) if len(sys.argv) > 1 else ""
     with one_line_errors():
-        if name in ("-h", "--help"):
-            print(USAGE)
+        if name in ("-h", "--help", "--version"):
+            print(f"mpo {__version__}" if name == "--version" else USAGE)
             return
         if name not in SCRIPTS:
             raise UserError(USAGE)
+        Command.through_mpo = True
         package = Path(__file__).parent
         folder = package / "scripts" if (package / "scripts").is_dir() else package.parent
         try:

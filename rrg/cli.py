@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import click
 from rrg.errors import UserError, log
 from rrg.limits import MAX_BEAM
 
+SCRIPTS = ("train", "evaluate", "export", "infer")
 PATH = click.Path(path_type=Path)
 
 beam_option = click.option("--beam", type=click.IntRange(1, MAX_BEAM), default=3, help="Beam width.")
@@ -25,14 +27,20 @@ pref_option = click.option(
 
 
 class Command(click.Command):
+    through_mpo = False  # the user typed `mpo infer`, and may have no infer.py
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs["context_settings"] = {"show_default": True, "max_content_width": 120}
         super().__init__(*args, **kwargs)
 
     def check_arguments(self) -> None:
-        """Answer --help or a wrong flag now, before the script spends seconds on importing PyTorch."""
-        with one_line_errors():
-            self.make_context(Path(sys.argv[0]).name, sys.argv[1:])
+        """In a running script, answer --help or a wrong flag now, before it spends seconds on importing PyTorch."""
+        if self.callback.__module__ == "__main__":
+            with one_line_errors():
+                self.make_context(Path(sys.argv[0]).name, sys.argv[1:])
+
+    def get_help(self, ctx: click.Context) -> str:
+        return _as_typed(super().get_help(ctx))
 
     def main(self, *args: Any, **kwargs: Any) -> Any:
         log.handlers, log.propagate = [_Notices()], False
@@ -50,7 +58,8 @@ def one_line_errors() -> Iterator[None]:
     except click.exceptions.Exit as done:
         sys.exit(done.exit_code)
     except click.ClickException as error:
-        _fail(f"{error.format_message()} (see --help)", 2)
+        script = f"{Path(sys.argv[0]).name} " if Command.through_mpo else ""
+        _fail(f"{error.format_message()} (see {script}--help)", 2)
     except (click.Abort, KeyboardInterrupt):
         _fail("interrupted", 130)
     except UserError as error:
@@ -63,13 +72,19 @@ class _Notices(logging.Handler):
     """Writes above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        line = ("warning: " if record.levelno >= logging.WARNING else "") + _as_typed(record.getMessage())
         if "tqdm" in sys.modules:
             sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)
         else:
             print(line, file=sys.stderr)
 
 
+def _as_typed(text: str) -> str:
+    """Name the scripts as this user runs them."""
+    script = rf"(?<![^\s(`])(?:python )?({'|'.join(SCRIPTS)})\.py\b"
+    return re.sub(script, r"mpo \1", text) if Command.through_mpo else text
+
+
 def _fail(message: str, status: int = 1) -> NoReturn:
-    print("error:", " ".join(message.split()), file=sys.stderr)
+    print("error:", _as_typed(" ".join(message.split())), file=sys.stderr)
     sys.exit(status)
