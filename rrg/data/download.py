@@ -23,7 +23,6 @@ MAX_ARCHIVE_BYTES = 16 * 2**30  # packed or unpacked; IU's images take under 2 G
 MAX_ARCHIVE_FILES = 100_000
 ATTEMPTS = 3  # in a row that bring no new byte
 _CHUNK = 2**16
-_GZIP = b"\x1f\x8b"
 
 
 def download_iu(folder: Path, base_url: str = OPEN_I) -> None:
@@ -42,19 +41,20 @@ def _fetch(url: str, path: Path) -> None:
         part.touch()
     except OSError as error:
         raise UserError(f"cannot write {part}: {error.strerror}") from error
-    failures = most = 0
+    failures = furthest = 0
     while True:
         try:
             _append(url, part)
             break
         except (OSError, http.client.HTTPException) as error:
             size = part.stat().st_size
-            failures, most = (0, size) if size > most else (failures + 1, most)
+            failures = 0 if size > furthest else failures + 1
+            furthest = max(furthest, size)
             if failures == ATTEMPTS:
                 raise UserError(
                     f"cannot download {url}: {first_line(error)}; run again to resume, or put the file in {path.parent}"
                 ) from error
-    if not _is_gzip(part):
+    if not tarfile.is_tarfile(part):
         part.unlink()
         raise UserError(f"{url} sent something other than an archive; fetch it in a browser into {path.parent}")
     part.replace(path)
@@ -91,18 +91,11 @@ def _append(url: str, part: Path) -> None:
         raise ConnectionError("the connection closed early")
 
 
-def _is_gzip(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(2) == _GZIP
-
-
 def members(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
     """The name and content of each file in a tar archive. Links, devices and names that climb out are refused."""
     total = 0
     try:
-        # Some browsers take the gzip layer off a download and keep its name.
-        opened = gzip.open(archive) if _is_gzip(archive) else archive.open("rb")  # noqa: SIM115
-        with opened as stream, tarfile.open(fileobj=stream, mode="r|") as tar:
+        with tarfile.open(archive) as tar:  # gzipped or not: some browsers take that layer off and keep the name
             for count, member in enumerate(tar, start=1):
                 _check_member(archive, member)
                 total += member.size
@@ -110,7 +103,7 @@ def members(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
                     raise UserError(f"{archive} unpacks to more than the limit at {member.name!r}; fetch it again")
                 if file := tar.extractfile(member):
                     yield PurePosixPath(member.name), file.read()
-            while stream.read(_CHUNK):  # gzip checks its checksum only at the very end
+            while tar.fileobj.read(_CHUNK):  # gzip checks its checksum only at the very end
                 pass
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{archive} is damaged or incomplete; delete it and fetch it again") from error

@@ -73,8 +73,9 @@ def seeded_split(studies: Sequence[Study]) -> dict[str, list[Study]]:
     ranked = sorted({_person(study) for study in studies}, key=_rank)
     val = max(1, round(0.1 * len(ranked))) if len(ranked) > 1 else 0
     test = round(0.2 * len(ranked))
-    names = ["train"] * (len(ranked) - val - test) + ["val"] * val + ["test"] * test
-    split_of = dict(zip(ranked, names, strict=True))
+    train = len(ranked) - val - test
+    people = {"train": ranked[:train], "val": ranked[train : train + val], "test": ranked[train + val :]}
+    split_of = {person: split for split in SPLITS for person in people[split]}
     splits = empty_splits()
     for study in studies:
         splits[split_of[_person(study)]].append(study)
@@ -101,7 +102,8 @@ def usable(index: Dataset, views: int) -> Dataset:
             if len(study.images) > views:
                 study = replace(study, images=study.images[:views])
             if fault := _fault(study):
-                dropped[fault[0]].append(fault[1])
+                reason, example = fault
+                dropped[reason].append(example)
             else:
                 kept[split].append(study)
     dataset = replace(index, splits=kept)

@@ -1,6 +1,5 @@
 """The one reader for text, CSV, JSON and JSON Lines, in the forms that people and spreadsheets save them."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -8,11 +7,12 @@ import json
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any, TextIO, cast
+from typing import Any
+
+import chardet
 
 from rrg.errors import UserError, first_line, log
 from rrg.files import atomic
@@ -24,13 +24,9 @@ HEADER_SEARCH_LINES = 30
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
-_SPREADSHEET_TEXT = re.compile(r"""="([^"]*)"|'([-=+@].*|\d+)""", re.DOTALL)
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, which starts the same way
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SPREADSHEET_TEXT = re.compile(r"""="(?P<formula>[^"]*)"|'(?P<prefixed>[-=+@].*|\d+)""", re.DOTALL)
+# Left to choose among all code pages, a detector reads the "5°" of a short Windows file as Arabic.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 class Row(dict[str, str]):
@@ -46,8 +42,18 @@ class MissingColumn(UserError):
 
 def read_text(path: Path) -> str:
     """A whole file, with every kind of line end as a newline."""
-    with _open_text(path) as file:
-        return file.read()
+    data = _read_bytes(path)
+    encoding = chardet.detect(data, max_bytes=MAX_TABLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    not_text = f"{path} is cut short or not a text file; save it as UTF-8 text, or if it is a workbook, save it as CSV"
+    try:
+        text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
+    except UnicodeError as error:
+        raise UserError(not_text) from error
+    if "\0" in text:
+        raise UserError(not_text)
+    if encoding == "Windows-1252":
+        log.warning("%s is not UTF-8; reading it as Windows-1252", path)
+    return text
 
 
 def read_json(path: Path) -> Any:
@@ -55,28 +61,34 @@ def read_json(path: Path) -> Any:
 
 
 def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_empty: bool = False) -> Iterator[Row]:
-    """Stream the rows of a CSV, TSV, JSON Lines or JSON array file, told apart by content.
+    """The rows of a CSV, TSV, JSON Lines or JSON array file, told apart by content.
 
     Headers match whatever their case, spacing and punctuation. A JSON list or object comes back as JSON text.
     An empty CSV row is skipped, or with `keep_empty` comes back with no cells.
     """
-    with _open_text(path) as file:
-        head = list(islice(file, HEADER_SEARCH_LINES))
-        start = "".join(head).lstrip()
-        if not start:
-            raise UserError(f"{path} is empty")
-        if re.match(r"\{ *\n", start):
-            raise UserError(f"{path} is one JSON object; give a list of objects, or one object a line")
-        if start.startswith("{") or re.match(r"\[\s*[{\]]", start):
-            yield from _json_rows(path, chain(head, file), start.startswith("["), columns, required)
-        else:
-            yield from (row for row in _csv_rows(path, head, file, columns, required) if row or keep_empty)
+    text = read_text(path)
+    if not text.strip():
+        raise UserError(f"{path} is empty")
+    if re.match(r"\s*\{ *\n", text):
+        raise UserError(f"{path} is one JSON object; give a list of objects, or one object a line")
+    if re.match(r"\s*\[\s*[{\]]", text):
+        for number, record in enumerate(_parse_json(text, str(path)), start=1):
+            yield json_row(record, columns, required, f"{path}, record {number}")
+    elif re.match(r"\s*\{", text):
+        for number, line in enumerate(text.split("\n"), start=1):
+            if line.strip():
+                where = f"{path}, line {number}"
+                yield json_row(_parse_json(line.lstrip("\ufeff"), where), columns, required, where)
+    else:
+        yield from (row for row in _csv_rows(path, text, columns, required) if row or keep_empty)
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Write atomically. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows([_inert(cell) for cell in row] for row in chain([header], rows))
+        writer = csv.writer(file)
+        for row in chain([header], rows):
+            writer.writerow(map(_inert, row))
 
 
 @lru_cache(maxsize=1024)
@@ -97,60 +109,23 @@ def _inert(cell: object) -> object:
     return cell
 
 
-@contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
+def _read_bytes(path: Path) -> bytes:
+    """The content of a file, unpacked if it is gzipped."""
     try:
         if path.exists() and not path.is_file():
             raise UserError(f"{path} is a folder or a pipe; give a file")
-        if path.stat().st_size > MAX_TABLE_BYTES:
-            raise _too_large(path)
-        with path.open("rb") as raw:
-            packed = raw.peek(2).startswith(b"\x1f\x8b")
-            data = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if packed else raw
-            encoding = _find_encoding(path, data)
-            data.seek(0)
-            with io.TextIOWrapper(data, encoding) as file:
-                yield file
-    except UnicodeError as error:
-        raise UserError(f"{path} is cut short or in an unknown encoding; save it as UTF-8") from error
+        with path.open("rb") as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            data = bytearray()
+            while len(data) <= MAX_TABLE_BYTES and (chunk := stream.read(2**20)):
+                data += chunk
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is a damaged or incomplete gzip file; fetch it again") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
-
-
-def _find_encoding(path: Path, data: IO[bytes]) -> str:
-    """One pass over the bytes, which also holds a compressed file to the size limit."""
-    first = data.read(4096)
-    if first.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UserError(f"{path} is a workbook or a zip archive, not text; save it as CSV")
-    wide = next((name for mark, name in _WIDE_MARKS.items() if first.startswith(mark)), None)
-    if not wide and first.count(0) > len(first) // 3:
-        wide = "utf-16-le" if first[1::2].count(0) > first[::2].count(0) else "utf-16-be"
-
-    decoder = codecs.getincrementaldecoder(wide or "utf-8")("replace")
-    size = undecoded = accented = 0
-    for chunk in chain([first], iter(lambda: data.read(2**20), b""), [b""]):
-        size += len(chunk)
-        if size > MAX_TABLE_BYTES:
-            raise _too_large(path)
-        text = decoder.decode(chunk, final=not chunk)
-        if "\0" in text:
-            raise UserError(f"{path} is not a text file; save it as UTF-8 text")
-        if not text.isascii():
-            bad = text.count("\ufffd") - chunk.count("\ufffd".encode())
-            undecoded += bad
-            accented += len(text) - len(text.encode("ascii", "ignore")) - bad
-    if wide or undecoded <= 0:
-        return wide or "utf-8-sig"
-    if accented >= undecoded:
-        raise UserError(f"{path} mixes UTF-8 with another encoding; save it as UTF-8")
-    log.warning("%s is not UTF-8; reading it as Windows-1252", path)
-    return "cp1252"
-
-
-def _too_large(path: Path) -> UserError:
-    return UserError(f"{path} holds more than {MAX_TABLE_BYTES:,} bytes, the limit for a table; split it")
+    if len(data) > MAX_TABLE_BYTES:
+        raise UserError(f"{path} holds more than {MAX_TABLE_BYTES:,} bytes, the limit for a table; split it")
+    return bytes(data)
 
 
 def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
@@ -183,7 +158,7 @@ def _find_header(path: Path, head: list[str], columns: Columns, required: Sequen
     ]
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, int, int]:
-        cells = candidate[2]
+        _, _, cells = candidate
         found = _positions(cells, columns)
         return sum(name in found for name in required), len(found), len(cells)
 
@@ -198,10 +173,12 @@ def _find_header(path: Path, head: list[str], columns: Columns, required: Sequen
     return number, delimiter, header
 
 
-def _csv_rows(path: Path, head: list[str], rest: TextIO, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+    lines = io.StringIO(text)
+    head = list(islice(lines, HEADER_SEARCH_LINES))
     number, delimiter, header = _find_header(path, head, columns, required)
     positions = _positions(header, columns).items()
-    reader = csv.reader(chain(head[number + 1 :], rest), delimiter=delimiter, skipinitialspace=True, strict=True)
+    reader = csv.reader(chain(head[number + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{path}, line {number + reader.line_num + 2}"
         try:
@@ -226,21 +203,8 @@ def _cell(text: str) -> str:
     """Trim, and undo the marks that keep a spreadsheet from interpreting text: ="007" and '007."""
     text = tidy(text)
     if text.startswith(("=", "'")) and (marked := _SPREADSHEET_TEXT.fullmatch(text)):
-        return marked[1] or marked[2] or ""
+        return marked["formula"] or marked["prefixed"] or ""
     return text
-
-
-def _json_rows(
-    path: Path, lines: Iterable[str], array: bool, columns: Columns, required: Sequence[str]
-) -> Iterator[Row]:
-    if array:
-        items = enumerate(_parse_json("".join(lines), str(path)), start=1)
-        records = ((f"{path}, record {number}", record) for number, record in items)
-    else:
-        placed = ((f"{path}, line {number}", line) for number, line in enumerate(lines, start=1) if line.strip())
-        records = ((where, _parse_json(line.lstrip("\ufeff"), where)) for where, line in placed)
-    for where, record in records:
-        yield json_row(record, columns, required, where)
 
 
 def json_row(record: object, columns: Columns, required: Sequence[str], where: str) -> Row:

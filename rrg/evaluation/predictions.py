@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 from pathlib import Path
 
 from rrg.data.datasets import IMAGE_COLUMNS, MANIFEST_COLUMNS, study_id, whole_report
@@ -98,7 +98,7 @@ def _headerless(path: Path) -> list[str]:
 
 def _refuse_gaps(path: Path, filled: list[bool]) -> None:
     """Without ids, an empty row may be an empty report or only a gap, and a wrong guess shifts every later pair."""
-    if any(filled[index + 1] and not filled[index] for index in range(len(filled) - 1)):
+    if any(after and not before for before, after in pairwise(filled)):
         raise UserError(
             f"{path} has an empty row after report {filled.index(False)} and no ids; "
             "delete the row, add an id column, or use a .txt, where a blank line is an empty report"

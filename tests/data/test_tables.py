@@ -49,11 +49,10 @@ REFUSED = {
     "unquoted comma": ("study_id,report\n1,a\n2,a, b\n", "line 3 has more cells"),
     "unclosed quote": ('study_id,report\n1,"a\n2,b\n', "line 2: unbalanced"),
     "huge cell": ("study_id,report\n1," + "a" * 200_000, "too long"),
-    "workbook": (b"PK\x03\x04abc", "workbook"),
+    "workbook": (b"PK\x03\x04\x14\0\x06\0", "save it as CSV"),
     "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "incomplete gzip"),
     "cut utf-16": (CLEAN.encode("utf-16")[:-1], "cut short"),
-    "mixed encodings": (CLEAN.encode() + "9,5°\n".encode("cp1252"), "mixes UTF-8"),
     "cut json line": (json.dumps(ROWS[0]) + '\n{"study_id": 8, "rep', "line 2 is not valid JSON"),
     "json lacks a key": ('{"study_id": 1}', "line 1 has no column named report"),
     "json value": (json.dumps(ROWS[0]) + "\n3", "line 2 must be a JSON object"),
@@ -100,6 +99,12 @@ def test_size_limit_counts_unpacked_bytes(saved, monkeypatch, content):
     monkeypatch.setattr(tables, "MAX_TABLE_BYTES", 1000)
     with pytest.raises(UserError, match="more than 1,000 bytes"):
         read_text(saved(content))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+def test_short_files_with_one_sign_beyond_ascii(saved, encoding):
+    for text in ["5° tilt.", "3×4 cm", "2–3 cm", "patient’s", "“clear”", "5 µm", "±2", "Müller.png", "é", "BMI,image"]:
+        assert read_text(saved(text.encode(encoding))) == text
 
 
 def test_windows_1252_is_noticed_late_in_a_file(saved, caplog):
