@@ -3,7 +3,7 @@
     python export.py --run runs/mimic
     python export.py --run runs/mimic --out model-int8 --precision int8
 
-docs/integration.md is the contract of what is written. The shapes are those of mpo.py.
+docs/export.md is the contract of what is written. The shapes are those of mpo.py.
 """
 
 from pathlib import Path
@@ -32,12 +32,12 @@ def main(run: Path, out: Path, precision: str, data: Path | None, beam: int) -> 
     log.info("wrote %s to %s", description.id, out)
 
 
-if __name__ == "__main__":
-    main.check_arguments()
+main.check_arguments()  # answers --help before PyTorch is imported
 
 import logging
 import random
 import warnings
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -59,7 +59,7 @@ from rrg.preference import uniform
 from rrg.runtime import exported, runner
 from rrg.runtime.exported import Description
 from rrg.search import Stepper, beam_search
-from rrg.text import readable
+from rrg.text import END, readable
 from rrg.training.run_folder import find_checkpoint
 from rrg.views import read_views
 
@@ -77,7 +77,7 @@ class EncoderGraph(nn.Module):
 
     def forward(self, pixels: Tensor, preference: Tensor) -> tuple[Tensor, ...]:
         keys, values, condition = self.model.encode(self.model.features(pixels), preference)
-        return torch.stack(condition, dim=2), *(tensor for pair in zip(keys, values, strict=True) for tensor in pair)
+        return torch.stack(condition, dim=2), *chain(*zip(keys, values, strict=True))
 
 
 class DecoderGraph(EncoderGraph):
@@ -89,16 +89,14 @@ class DecoderGraph(EncoderGraph):
         memory = Memory(cross[::2], cross[1::2], Condition(*condition.unbind(2)))
         caches = [Cache(keys, values) for keys, values in zip(past[::2], past[1::2], strict=True)]
         log_probs, candidates, present = self.model.step(tokens, parents, memory, caches)
-        return log_probs, candidates, *(tensor for cache in present for tensor in (cache.keys, cache.values))
+        return log_probs, candidates, *chain(*((cache.keys, cache.values) for cache in present))
 
 
 def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """The example sizes are all different and above 1, or the exporter would fix them or tie them together."""
     config, size = model.config, model.config.preprocessing.size
-    cross_names, past_names, present_names = (
-        [f"{kind}_{part}_{layer}" for layer in range(config.layers) for part in ("key", "value")]
-        for kind in ("cross", "past", "present")
-    )
+    parts = [f"{part}_{layer}" for layer in range(config.layers) for part in ("key", "value")]
+    cross_names, past_names = [f"cross_{part}" for part in parts], [f"past_{part}" for part in parts]
     pixels = torch.zeros(2, config.views, size, size, dtype=torch.uint8)
     preference = torch.ones(2, 3, len(config.objectives))
     encoder = trace(
@@ -112,20 +110,14 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     condition, *cross = EncoderGraph(model)(pixels, preference)
     tokens, parents = torch.zeros(30, dtype=torch.int64), torch.zeros(30, dtype=torch.int64)
     past = [torch.zeros(7, config.heads, 11, config.width // config.heads) for _ in past_names]
-    if len(cross[0]) == len(condition):
-        cross = [tensor[:2].clone() for tensor in cross]
+    cross = [tensor[:2].clone() for tensor in cross]  # some fusions give as many as `condition` has
+    axes = [{0: "rows"}, {0: "rows"}, {0: "searches"}]
     decoder = trace(
         DecoderGraph(model),
         (tokens, parents, condition, cross, past),
-        (
-            {0: "rows"},
-            {0: "rows"},
-            {0: "searches"},
-            [{0: "groups"}] * len(cross),
-            [{0: "past_rows", 2: "length"}] * len(past),
-        ),
+        (*axes, [{0: "groups"} for _ in cross], [{0: "past_rows", 2: "length"} for _ in past]),
         ["tokens", "parents", "condition", *cross_names, *past_names],
-        ["log_probs", "candidates", *present_names],
+        ["log_probs", "candidates", *(f"present_{part}" for part in parts)],
     )
     return encoder, decoder
 
@@ -154,7 +146,7 @@ def trace(
 
 
 class Lockstep:
-    """Drives two decoders through one search and keeps their largest difference. A tie cannot part their ways."""
+    """Two decoders in one search, with their largest difference. Both are fed the first one's choice of tokens."""
 
     def __init__(self, expected: Stepper, actual: Stepper) -> None:
         self.expected, self.actual, self.difference = expected, actual, 0.0
@@ -208,7 +200,7 @@ def write_test_case(model: MPO, folder: Path, graphs: runner.Runner, description
         pixels = read_views(views, description.views, description.preprocessing).pixels[None]
         ((found,),) = graphs.generate(pixels, weights, description.beam, description.max_length)
         (tokens,), _ = whole.run(None, {"pixels": pixels, "preference": weights})
-        if tuple(tokens[: len(found.ids) + 1]) == found.ids + (0,) * found.finished:
+        if tuple(tokens[tokens != END]) == found.ids:
             break
     else:
         raise UserError(f"{exported.WHOLE} and the two graphs write different reports, so nothing was written")
@@ -257,7 +249,7 @@ def export(
         for name, value in checks.items():
             log.info("%s: %.4g", name, value)
 
-        write_bytes(folder / exported.WHOLE, with_search(encoder, decoder, description.to_json()).SerializeToString())
+        write_bytes(folder / exported.WHOLE, with_search(encoder, decoder, description).SerializeToString())
         write_test_case(model, folder, graphs, description)
         write_json(folder / exported.DESCRIPTION, description.to_json())
         write_text(folder / exported.CARD, model_card(description, checks, scores))

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 from onnx import numpy_helper
+from onnxscript.optimizer import remove_unused_nodes
 
 from rrg.runtime.runner import CPU, ort
 
@@ -42,10 +43,7 @@ def balanced(model: onnx.ModelProto, feeds: Iterable[dict[str, np.ndarray]]) -> 
         for index, array in enumerate(weights[node.name], start=1):
             node.input[index] = f"{node.name}_balanced_{index}"
             graph.initializer.append(numpy_helper.from_array(array, node.input[index]))
-    used = {name for node in graph.node for name in node.input}
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]
+    remove_unused_nodes(model)
     return model
 
 

@@ -31,8 +31,9 @@ def model_card(description: Description, checks: dict[str, float], results: dict
         "",
         "Drafts a chest X-ray report. Research software, not a medical device: its text is an unverified draft for a "
         "radiologist, never a diagnosis.",
-        *["", "**Trained on synthetic drawings: its text means nothing on a real image.**"] * description.synthetic,
-        "",
+        "\n**Trained on synthetic drawings: its text means nothing on a real image.**\n"
+        if description.synthetic
+        else "",
         "| | |",
         "|---|---|",
         f"| Data | {training['dataset']} ({training['layout']} layout), {training['studies']:,} training studies |",

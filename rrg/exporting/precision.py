@@ -113,9 +113,7 @@ def agreement(
     weights = np.array(grid(len(description.objectives), 0.5))
     references: list[list[str]] = []
     reports: dict[str, list[list[str]]] = {"fp32": [], "int8": []}
-    for indices, pixels in tqdm(
-        loader.in_order(8), "comparing", -(-len(loader.studies) // 8), leave=False, disable=None
-    ):
+    for indices, pixels in tqdm(loader.in_order(1), "comparing", len(loader.studies), leave=False, disable=None):
         references += [tokenize(loader.studies[index].report, cleaning) for index in indices for _ in weights]
         for written, graphs in zip(reports.values(), (exact, rounded), strict=True):
             found = graphs.generate(pixels, weights, description.beam, description.max_length)

@@ -3,24 +3,23 @@
 This is the only second copy of the search. export.py and the tests hold it to the first.
 """
 
-import copy
 import json
-from typing import Any
+from string import Template
 
 import onnx
 from onnx import compose, helper, parser
 
-# Before the loop. Every study starts with `beam` rows, of which only the first is open.
-_START = """
-start (uint8[batch, {views}, {size}, {size}] pixels, float[batch, {objectives}] preference)
-    => (int64[batch, {max_length}] tokens, float[batch] score)
-<int64[1] axis0 = {{0}}, int64[1] axis1 = {{1}}, int64[1] flat = {{-1}},
- int64[1] beam = {{{beam}}}, int64[1] limit = {{{max_length}}}, int64[1] heads = {{{heads}}},
- int64[1] head_width = {{{head_width}}}, int64[2] column = {{-1, 1}},
- int64[2] by_pair = {{-1, {pairs}}},
- int64 zero = {{0}}, int64 one = {{1}}, int64 width = {{{beam}}}, int64 steps = {{{max_length}}},
- int64 last_step = {{{last_step}}}, float never = {{-1e30}}, float[{beam}] first_only = {{{first_only}}}>
-{{
+from rrg.runtime.exported import Description
+
+# Before the loop. The encoder's names begin with e_. Every study starts with `beam` rows, and only the first is open.
+_START = Template("""
+start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] preference)
+    => (int64[batch, $max_length] tokens, float[batch] score)
+<int64[1] axis0 = {0}, int64[1] axis1 = {1}, int64[1] flat = {-1}, int64[2] column = {-1, 1},
+ int64[1] beam = {$beam}, int64[1] limit = {$max_length}, int64[2] by_pair = {-1, $pairs},
+ int64[3] no_past = {$heads, 0, $head_width}, int64 width = {$beam}, int64 steps = {$max_length},
+ int64 zero = {0}, int64 one = {1}, float never = {-1e30}, float no_lead = {0}>
+{
     e_pixels = Identity(pixels)
     e_preference = Unsqueeze(preference, axis1)
     batch = Shape<end = 1>(pixels)
@@ -30,28 +29,32 @@ start (uint8[batch, {views}, {size}, {size}] pixels, float[batch, {objectives}] 
     offsets = Reshape(first_rows, column)
     parents0 = Range(zero, row_count, one)
     tokens0 = Expand(zero, rows)
+    beams = Range(zero, width, one)
+    closed = Greater(beams, zero)
+    first_only = Where(closed, never, no_lead)
     score_shape = Concat<axis = 0>(batch, beam)
     scores0 = Expand(first_only, score_shape)
     history_shape = Concat<axis = 0>(rows, limit)
     history0 = Expand(zero, history_shape)
     best_shape = Concat<axis = 0>(batch, limit)
     best0 = Expand(zero, best_shape)
-    best_score_shape = Concat<axis = 0>(batch, axis1)
+    best_score_shape = Shape(offsets)
     best_score0 = Expand(never, best_score_shape)
-    cache_shape = Concat<axis = 0>(rows, heads, axis0, head_width)
+    cache_shape = Concat<axis = 0>(rows, no_past)
     empty = ConstantOfShape(cache_shape)
-    cache0 = Cast<to = {cache_type}>(empty)
+    cache0 = Cast<to = $cache_type>(empty)
     positions = Range(zero, steps, one)
+    last_step = Sub(steps, one)
     go = Less(zero, one)
-}}
-"""
+}
+""")
 
-# One turn of the loop, after the decoder graph has given d_log_probs and d_candidates.
+# One turn of the loop, after the decoder graph, whose names begin with d_, has given d_log_probs and d_candidates.
 _TURN = """
-turn (int64 step, bool going, int64[R] d_tokens, int64[R] d_parents, float[B, K] scores, int64[R, L] history,
-      int64[B, L] best, float[B, 1] best_score)
-    => (bool still_going, int64[R] next_tokens, int64[R] next_parents, float[B, K] next_scores,
-        int64[R, L] next_history, int64[B, L] next_best, float[B, 1] next_best_score)
+turn (int64 step, bool going, int64[B, L] best, float[B, 1] best_score,
+      int64[R] d_tokens, int64[R] d_parents, float[B, K] scores, int64[R, L] history)
+    => (bool still_going, int64[B, L] next_best, float[B, 1] next_best_score,
+        int64[R] next_tokens, int64[R] next_parents, float[B, K] next_scores, int64[R, L] next_history)
 {
     log_probs = Slice(d_log_probs, axis0, beam, axis1)
     ids = Slice(d_candidates, axis0, beam, axis1)
@@ -85,46 +88,32 @@ turn (int64 step, bool going, int64[R] d_tokens, int64[R] d_parents, float[B, K]
 
     lead = Sub(next_scores, next_best_score)
     largest_lead = ReduceMax<keepdims = 0>(lead)
-    no_lead = Constant<value = float {0}>()
     still_going = Greater(largest_lead, no_lead)
 }
 """
 
 
-def with_search(encoder: onnx.ModelProto, decoder: onnx.ModelProto, description: dict[str, Any]) -> onnx.ModelProto:
+def with_search(encoder: onnx.ModelProto, decoder: onnx.ModelProto, description: Description) -> onnx.ModelProto:
     first, step = compose.add_prefix_graph(encoder.graph, "e_"), compose.add_prefix_graph(decoder.graph, "d_")
     pasts = [port for port in step.input if port.name.startswith("d_past_")]
     presents = [port for port in step.output if port.name.startswith("d_present_")]
-    cache, beam = pasts[0].type.tensor_type, description["beam"]
-    graph = parser.parse_graph(
-        _START.format(
-            views=description["views"],
-            size=description["preprocessing"]["size"],
-            objectives=len(description["objectives"]),
-            max_length=description["max_length"],
-            last_step=description["max_length"] - 1,
-            beam=beam,
-            pairs=beam * beam,
-            first_only=", ".join(["0.0"] + ["-1e30"] * (beam - 1)),
-            heads=cache.shape.dim[1].dim_value,
-            head_width=cache.shape.dim[3].dim_value,
-            cache_type=cache.elem_type,
-        )
+    cache = pasts[0].type.tensor_type
+    _, heads, _, head_width = (axis.dim_value for axis in cache.shape.dim)
+    sizes = {"size": description.preprocessing.size, "objectives": len(description.objectives)}
+    sizes |= {"pairs": description.beam**2, "heads": heads, "head_width": head_width, "cache_type": cache.elem_type}
+    graph, turn = parser.parse_graph(_START.substitute(vars(description) | sizes)), parser.parse_graph(_TURN)
+
+    body = helper.make_graph(
+        [*step.node, *turn.node], "turn", [*turn.input, *pasts], [*turn.output, *presents], step.initializer
     )
-
-    turn = parser.parse_graph(_TURN)
-    nodes = [*step.node, *copy.deepcopy(turn.node)]
-    body = helper.make_graph(nodes, "turn", [*turn.input, *pasts], [*turn.output, *presents], step.initializer)
-    carried = ["tokens0", "parents0", "scores0", "history0", "best0", "best_score0"] + ["cache0"] * len(pasts)
-    results = [f"final_{index}" for index in range(len(carried))]
-    results[4:6] = "tokens", "score_column_out"
-
+    working = ["tokens0", "parents0", "scores0", "history0", *("cache0" for _ in pasts)]
+    results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(working)))]
     graph.node.extend(first.node)
-    graph.node.extend(helper.make_node("Identity", [port.name], ["d_" + port.name[2:]]) for port in first.output)
-    graph.node.append(helper.make_node("Loop", ["steps", "go", *carried], results, body=body))
-    graph.node.append(helper.make_node("Reshape", ["score_column_out", "flat"], ["score"]))
+    graph.node.extend(helper.make_node("Identity", [f"e_{x.name}"], [f"d_{x.name}"]) for x in encoder.graph.output)
+    graph.node.append(helper.make_node("Loop", ["steps", "go", "best0", "best_score0", *working], results, body=body))
+    graph.node.append(helper.make_node("Reshape", ["final_score", "flat"], ["score"]))
     graph.initializer.extend(first.initializer)
     opsets = {opset.domain: opset for opset in (*encoder.opset_import, *decoder.opset_import)}
     model = helper.make_model(graph, opset_imports=list(opsets.values()), ir_version=encoder.ir_version)
-    helper.set_model_props(model, {name: json.dumps(value) for name, value in description.items()})
+    helper.set_model_props(model, {name: json.dumps(value) for name, value in description.to_json().items()})
     return model

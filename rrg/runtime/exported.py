@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -44,13 +44,16 @@ def read_description(folder: Path) -> Description:
             f"there is no exported model in {folder} ({DESCRIPTION} is missing); "
             "make one with export.py or `make demo`, or point --model or MPO_MODEL at one"
         )
-    fields = with_tuples(read_versioned_json(folder / DESCRIPTION, EXPORT_FORMAT))
-    del fields["format"]
+    stored = read_versioned_json(folder / DESCRIPTION, EXPORT_FORMAT)
     try:
-        fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
-        return Description(**fields)
+        return _from_known(Description, stored | {"preprocessing": _from_known(Preprocessing, stored["preprocessing"])})
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{folder / DESCRIPTION} has been altered; copy the model again") from error
+
+
+def _from_known(kind: Any, stored: dict[str, Any]) -> Any:
+    """The dataclass `kind`. Fields that a later release added are ignored, as the format promises."""
+    return kind(**with_tuples({field.name: stored[field.name] for field in fields(kind) if field.name in stored}))
 
 
 def write_checksums(folder: Path) -> None:

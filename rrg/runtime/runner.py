@@ -1,5 +1,6 @@
 """The encoder and decoder graphs under onnxruntime. Their tensors stay on the device; only candidates come back."""
 
+import ctypes
 import io
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -36,6 +37,7 @@ def open_session(path: Path, device: str, threads: int | None = None, spin: bool
         session = ort.InferenceSession(str(path), options, providers, enable_fallback=False)
     except Exception as error:  # onnxruntime's exceptions share no base class
         raise UserError(f"onnxruntime cannot open {path} on {device}: {first_line(error)}") from error
+    session.disable_fallback()  # onnxruntime 1.22 ignores the argument above
     if device == "cuda" and CUDA not in session.get_providers():
         raise UserError("its CUDA provider is listed, but the driver, CUDA or cuDNN does not load")
     return session
@@ -46,15 +48,13 @@ def _open_on_cuda(path: Path, threads: int | None) -> ort.InferenceSession:
         raise UserError("this build of onnxruntime has no CUDA provider; that is in mpo-rrg[gpu]")
     if not _has_driver():
         raise UserError("there is no NVIDIA driver")
-    with redirect_stdout(io.StringIO()):  # it prints what it cannot find
+    with redirect_stdout(io.StringIO()):  # onnxruntime prints what it cannot find
         ort.preload_dlls()
-    return open_session(path, "cuda", threads)
+        return open_session(path, "cuda", threads)
 
 
 def _has_driver() -> bool:
     """Asked first, because loading CUDA's libraries only to fail costs a second and hundreds of megabytes."""
-    import ctypes
-
     try:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -69,7 +69,7 @@ class Runner:
         if device not in ("auto", "cpu", "cuda"):
             raise UserError(f"the device is auto, cpu or cuda, not {device!r}")
         self.device = "cpu"
-        if device != "cpu":
+        if device == "cuda" or (device == "auto" and CUDA in ort.get_available_providers()):
             try:
                 self.decoder, self.device = _open_on_cuda(folder / DECODER, threads), "cuda"
             except UserError as error:
@@ -102,8 +102,8 @@ class Stepper:
         self.decoder, self.device = runner.decoder, runner.device
         names = [output.name for output in runner.encoder.get_outputs()]
         binding = runner.encoder.io_binding()
-        preference = np.tile(weights.astype(np.float32), (len(pixels), 1, 1))
-        binding.bind_cpu_input("pixels", pixels := np.ascontiguousarray(pixels))
+        pixels, preference = np.ascontiguousarray(pixels), np.tile(weights.astype(np.float32), (len(pixels), 1, 1))
+        binding.bind_cpu_input("pixels", pixels)
         binding.bind_cpu_input("preference", preference)
         for name in names:
             binding.bind_output(name, self.device)
@@ -114,8 +114,10 @@ class Stepper:
         self.past = [port.name for port in self.decoder.get_inputs() if port.name.startswith("past_")]
         self.present = [name.replace("past_", "present_") for name in self.past]
         keys = self.memory["cross_key_0"]
-        (_, heads, _, width), kind = keys.shape(), np.float16 if "float16" in keys.data_type() else np.float32
-        self.cache = [self._on_device(np.zeros((len(pixels) * len(weights), heads, 0, width), kind))] * len(self.past)
+        _, heads, _, width = keys.shape()
+        kind = np.float16 if keys.data_type() == "tensor(float16)" else np.float32
+        empty = self._on_device(np.zeros((len(pixels) * len(weights), heads, 0, width), kind))
+        self.cache = [empty for _ in self.past]
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         binding = self.binding
