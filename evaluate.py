@@ -36,7 +36,7 @@ from rrg.evaluation.results import (
     read_results,
     run_tables,
 )
-from rrg.evaluation.scoring import Method, Report, ReportMetric, Scorer
+from rrg.evaluation.scoring import Method, ReportMetric, Scorer, Text
 from rrg.evaluation.steering import steering
 from rrg.files import sha256, write_bytes, write_json
 from rrg.metrics.labelers import LABELERS, load_labeler
@@ -160,7 +160,7 @@ def score_files(
     if save_labels and save_labels.exists() and any(map(save_labels.samefile, (predictions, references))):
         raise UserError(f"--save-labels would overwrite the reports in {save_labels}; name another file")
     cleaning = "none" if pretokenized else text
-    made, true = ([Report.of_text(report, cleaning) for report in side] for side in texts)
+    made, true = ([Text.of_text(report, cleaning) for report in side] for side in texts)
     method = metrics.load("rules")
     scorer = Scorer(true, method)
     if save_labels:
@@ -204,9 +204,9 @@ def evaluate_run(
     method = metrics.load(settings["labeler"], objectives)
 
     @cache
-    def reference(study: Study) -> Report:
+    def reference(study: Study) -> Text:
         tokens = reference_tokens(study.report, config.cleaning, model.vocabulary, config.max_length, protocol)
-        return Report.of_tokens(tokens)
+        return Text.of_tokens(tokens)
 
     results: Results = {
         "format": RESULTS_FORMAT,
@@ -259,7 +259,7 @@ def mle_model(checkpoint: Path, model: MPO) -> MPO | None:
 
 def decode(
     model: MPO, mle: MPO | None, studies: Sequence[Study], weights: Weights, beam: int
-) -> tuple[list[Study], list[list[Report]], list[Report]]:
+) -> tuple[list[Study], list[list[Text]], list[Text]]:
     """The readable studies, their reports at each preference, and the MLE model's. Each image is encoded once."""
     import torch
     from tqdm import tqdm
@@ -267,8 +267,8 @@ def decode(
     loader = Loader(studies, pixel_reader(studies, model.config.views, model.config.preprocessing))
     same_backbone = mle and all(map(torch.equal, *(one.extractor.state_dict().values() for one in (model, mle))))
     read: list[Study] = []
-    reports: list[list[Report]] = [[] for _ in weights]
-    before: list[Report] = []
+    reports: list[list[Text]] = [[] for _ in weights]
+    before: list[Text] = []
     with torch.inference_mode(), tqdm(desc="decoding", total=len(studies), unit="study", disable=None) as progress:
         for indices, inputs in loader.in_order(IMAGES_AT_ONCE):
             pixels = torch.from_numpy(inputs).to(model.device)
@@ -285,7 +285,7 @@ def decode(
     return read, reports, before
 
 
-def generate(model: MPO, features: Tensor, weights: Weights, beam: int) -> list[list[Report]]:
+def generate(model: MPO, features: Tensor, weights: Weights, beam: int) -> list[list[Text]]:
     """The reports at each preference. To bound the memory, a larger grid takes fewer images at a time."""
     searches = BEAMS_AT_ONCE[model.device.type] // beam
     columns = []
@@ -293,16 +293,16 @@ def generate(model: MPO, features: Tensor, weights: Weights, beam: int) -> list[
         some = weights[start : start + searches]
         rows = [row for part in features.split(searches // len(some)) for row in model.generate(part, some, beam)]
         for found in zip(*rows, strict=True):
-            columns.append([Report.of_tokens(model.vocabulary.decode(one.ids), cut=not one.finished) for one in found])
+            columns.append([Text.of_tokens(model.vocabulary.decode(one.ids), cut=not one.finished) for one in found])
     return columns
 
 
 def judge(
     scorer: Scorer,
     preferences: list[dict[str, float]],
-    reports: list[list[Report]],
-    before: list[Report],
-    constants: dict[str, Report],
+    reports: list[list[Text]],
+    before: list[Text],
+    constants: dict[str, Text],
 ) -> Results:
     """Score the grid and the controls, and say whether the model earns its scores by looking at the image."""
     from tqdm import tqdm
@@ -342,7 +342,7 @@ def save(
     results: Results,
     others: dict[str, Results],
     studies: list[Study],
-    reports: list[list[Report]],
+    reports: list[list[Text]],
     scorer: Scorer,
     pixels: Reader,
 ) -> None:

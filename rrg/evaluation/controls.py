@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from rrg.evaluation.scoring import Report, Row, Scored, Scorer, average, interval
+from rrg.evaluation.scoring import Scored, Scorer, Scores, Text, average, interval
 from rrg.evaluation.steering import corners, direction, watched
 from rrg.metrics.clinical import example_scores, micro_f1
 from rrg.metrics.observations import NO_FINDING
@@ -21,7 +21,7 @@ SHUFFLES = 5
 
 Item = TypeVar("Item")
 Sentence = tuple[str, ...]
-Merit = Callable[[list[Report]], np.ndarray]  # what each report would score as the answer to every training study
+Merit = Callable[[list[Text]], np.ndarray]  # what each report would score as the answer to every training study
 
 
 def training_sample(items: Sequence[Item]) -> list[Item]:
@@ -29,11 +29,11 @@ def training_sample(items: Sequence[Item]) -> list[Item]:
 
 
 def fixed_reports(
-    training: Sequence[Report],
-    findings: Callable[[Sequence[Report]], np.ndarray],
+    training: Sequence[Text],
+    findings: Callable[[Sequence[Text]], np.ndarray],
     objectives: Sequence[str] = (),
     barred: Set[str] = frozenset(),
-) -> dict[str, Report]:
+) -> dict[str, Text]:
     """The best single report of training sentences for each of bleu1, the text objectives, abnormal_f1 and f1.
 
     A score gets no report of its own where an earlier one does as well. `findings` gives the positive observations of
@@ -47,13 +47,13 @@ def fixed_reports(
             commonest.setdefault(stated.tobytes(), sentence)
     true = findings(training)
 
-    def rouge(reports: list[Report]) -> np.ndarray:
+    def rouge(reports: list[Text]) -> np.ndarray:
         return np.mean([[rouge_l(one.tokens, other.tokens) for one in reports] for other in training[:ROUGE_SAMPLE]], 0)
 
-    def f1(reports: list[Report]) -> np.ndarray:
+    def f1(reports: list[Text]) -> np.ndarray:
         return np.array([example_scores(*np.broadcast_arrays(row, true))["f1"].mean() for row in findings(reports)])
 
-    def abnormal_f1(reports: list[Report]) -> np.ndarray:
+    def abnormal_f1(reports: list[Text]) -> np.ndarray:
         rows = findings(reports)[:, :NO_FINDING]
         return np.array([micro_f1(*np.broadcast_arrays(row, true[:, :NO_FINDING])) for row in rows])
 
@@ -67,7 +67,7 @@ def fixed_reports(
     clinical = list(commonest.values()) or frequent[:1]
     searches |= {"abnormal_f1": (clinical, abnormal_f1), "f1": (clinical, f1)}
 
-    best: dict[str, Report] = {}
+    best: dict[str, Text] = {}
     for name, (candidates, merit) in searches.items():
         report = _climb(candidates, merit)
         if not best or merit([report])[0] > merit(list(best.values())).max():
@@ -75,7 +75,7 @@ def fixed_reports(
     return best
 
 
-def _climb(candidates: list[Sentence], merit: Merit) -> Report:
+def _climb(candidates: list[Sentence], merit: Merit) -> Text:
     """Insert the sentence that gains most, or else drop or exchange one, until nothing gains."""
     chosen: list[Sentence] = []
     best = -np.inf
@@ -83,7 +83,9 @@ def _climb(candidates: list[Sentence], merit: Merit) -> Report:
         unused = [sentence for sentence in candidates if sentence not in chosen]
         places = range(len(chosen), -1, -1)
         additions = [[*chosen[:at], sentence, *chosen[at:]] for at in places for sentence in unused]
-        replacements: list[list[Sentence]] = [[]] * (len(chosen) > 1) + [[sentence] for sentence in unused]
+        replacements = [[sentence] for sentence in unused]
+        if len(chosen) > 1:
+            replacements.insert(0, [])
         changes = [chosen[:at] + new + chosen[at + 1 :] for at in places[1:] for new in replacements]
         for moves in filter(None, (additions, changes)):
             merits = merit([_joined(move) for move in moves])
@@ -94,17 +96,17 @@ def _climb(candidates: list[Sentence], merit: Merit) -> Report:
             return _joined(chosen)
 
 
-def _joined(chosen: Sequence[Sentence]) -> Report:
-    return Report.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
+def _joined(chosen: Sequence[Sentence]) -> Text:
+    return Text.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
 
 
-def _bleu_merit(training: Sequence[Report], order: int) -> Merit:
+def _bleu_merit(training: Sequence[Text], order: int) -> Merit:
     """Corpus BLEU with no pass over the corpus: an n-gram's k-th use is matched by each reference that has a k-th."""
     orders = range(1, order + 1)
     matching = Counter(use for report in training for n in orders for use in _uses(report.tokens, n))
     reference_length = sum(len(report.tokens) for report in training)
 
-    def counts(report: Report) -> list[int]:
+    def counts(report: Text) -> list[int]:
         uses = [_uses(report.tokens, n) for n in orders]
         matches = [sum(matching[use] for use in some) for some in uses]
         return [*matches, *(len(some) * len(training) for some in uses), reference_length]
@@ -123,7 +125,7 @@ def derangement(count: int, seed: int) -> np.ndarray:
     return np.roll(cycle, 1)[cycle.argsort()]
 
 
-def shuffled(reports: Sequence[Report], scorer: Scorer, shuffles: int) -> Scored:
+def shuffled(reports: Sequence[Text], scorer: Scorer, shuffles: int) -> Scored:
     """The scores on other studies' images. A report depends on its image alone, so moving the reports will do."""
     orders = (derangement(len(reports), seed) for seed in range(shuffles))
     return average([scorer([reports[index] for index in order], skip_meteor=True) for order in orders])
@@ -131,7 +133,7 @@ def shuffled(reports: Sequence[Report], scorer: Scorer, shuffles: int) -> Scored
 
 def compare(
     preferences: Sequence[dict[str, float]], grid: Sequence[Scored], shuffles: Sequence[Scored], fixed: Sequence[Scored]
-) -> list[Row]:
+) -> list[Scores]:
     """The model's lead over each blind control on each watched score, at the grid's best corner for that score."""
     ends = corners(np.array([list(preference.values()) for preference in preferences]))
     found = []
@@ -156,12 +158,12 @@ def compare(
     return found
 
 
-def _lead(name: str, ours: Row, theirs: Row) -> np.ndarray:
+def _lead(name: str, ours: Scores, theirs: Scores) -> np.ndarray:
     """Rounded, as the mean of equal scores may differ from them in the last digit. Adding 0 turns -0 into 0."""
     return np.round(direction(name) * (ours[name] - theirs[name]), 12) + 0
 
 
-def blind_warnings(comparisons: Sequence[Row]) -> list[str]:
+def blind_warnings(comparisons: Sequence[Scores]) -> list[str]:
     names = {"fixed_reports": "a fixed report that ignores the image", "shuffled_images": "itself on shuffled images"}
     return [
         f"on {one['score']} the model does not beat {names[one['control']]}: {one['model_score']:.3f} against "

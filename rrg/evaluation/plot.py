@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
+from scipy.spatial.distance import pdist, squareform
 
 from rrg.evaluation.results import Results, conditions, title, weights
-from rrg.evaluation.scoring import Row
+from rrg.evaluation.scoring import Scores
 from rrg.evaluation.steering import corners, direction, preference_matrix
 
 Pair = tuple[str, str]
@@ -23,6 +24,11 @@ Pair = tuple[str, str]
 BLUE, RED, GREY, INK = "#1764ab", "#c2402a", "#8a929c", "#22272e"
 OTHER_RUNS = list(zip(("#e08a00", "#12916b", "#a54fb0", "#7a5c3e", "#3fb0d6"), "s^Dv<", strict=True))
 HEADER, FOOTER = 0.85, 0.45  # inches
+# Where a point's label may stand, the nearest first: the offset in points, and the alignment.
+ACROSS = [(6, "left"), (-6, "right"), (0, "center")]
+NEAR = list(product(ACROSS, [(5, "bottom"), (-6, "top")]))
+FAR = list(product(ACROSS, [(17, "bottom"), (-18, "top")]))
+COLLISION = 100  # the cost of a label on another label or outside the panel; covering a point costs 1
 LABELLED = 11  # a grid of more preferences is labelled only at its corners
 STYLE: dict[Any, Any] = {
     "font.size": 10,
@@ -107,7 +113,7 @@ def _panel(axes: Axes, pair: Pair, results: Results, others: Mapping[str, Result
     axes.update_datalim([(x, y)])
     axes.autoscale_view()
     for axis, name in zip((axes.xaxis, axes.yaxis), pair, strict=True):
-        axis.set_label_text(title(name) + " (lower is better)" * (direction(name) < 0))
+        axis.set_label_text(title(name) if direction(name) > 0 else f"{title(name)} (lower is better)")
         axis.set_inverted(direction(name) < 0)
         axis.set_major_locator(MaxNLocator(8, steps=[1, 2, 5, 10]))
     left, bottom = axes.get_xlim()[0], axes.get_ylim()[0]
@@ -116,22 +122,22 @@ def _panel(axes: Axes, pair: Pair, results: Results, others: Mapping[str, Result
 
 
 def _front(
-    axes: Axes, pair: Pair, grid: Sequence[Row], label: str, color: str, marker: str, size: float, zorder: int
+    axes: Axes, pair: Pair, grid: Sequence[Scores], label: str, color: str, marker: str, size: float, zorder: int
 ) -> None:
     """A grid's points, joined where their preferences are neighbours: a line for two objectives, a net for more."""
     points, preferences = _points(grid, pair), preference_matrix(grid)
     if preferences.shape[1] <= 2:
         axes.plot(*points[preferences[:, 0].argsort()].T, color=color, linewidth=size / 24, zorder=zorder)
     elif len(grid) > 1:
-        distances = np.abs(preferences[:, None] - preferences).sum(2) + 9 * np.eye(len(grid))
-        neighbours = np.argwhere(np.triu(np.isclose(distances, distances.min())))
+        distances = pdist(preferences, "cityblock")
+        neighbours = np.argwhere(np.triu(squareform(np.isclose(distances, distances.min()))))
         axes.add_collection(LineCollection(list(points[neighbours]), colors=color, linewidths=0.8, alpha=0.4))
     size /= 1 if len(grid) <= LABELLED else 2
     x, y = points.T
     axes.scatter(x, y, s=size, c=color, marker=marker, edgecolors="white", lw=0.7, zorder=zorder + 0.5, label=label)
 
 
-def _label(axes: Axes, pair: Pair, grid: Sequence[Row]) -> None:
+def _label(axes: Axes, pair: Pair, grid: Sequence[Scores]) -> None:
     """Write each point's weights where they cover the least, corners first. A crowded inner point goes without."""
     ends = corners(preference_matrix(grid))
     inner = [index for index in range(len(grid)) if index not in ends and len(grid) <= LABELLED]
@@ -144,28 +150,25 @@ def _label(axes: Axes, pair: Pair, grid: Sequence[Row]) -> None:
 
     def cost(box: Bbox) -> float:
         outside = not all(axes.bbox.contains(*corner) for corner in box.corners())
-        return 100 * (outside + box.count_overlaps(taken)) + box.padded(5).count_contains(covered)
+        return COLLISION * (outside + box.count_overlaps(taken)) + box.padded(5).count_contains(covered)
 
     for index in ends + inner:
         weight = "bold" if index in ends else "normal"
-        style: Row = {"textcoords": "offset points", "color": BLUE, "fontsize": 8.5, "weight": weight, "zorder": 8}
+        style: Scores = {"textcoords": "offset points", "color": BLUE, "fontsize": 8.5, "weight": weight, "zorder": 8}
         style["path_effects"] = [withStroke(linewidth=3, foreground="white")]
         texts = [
             axes.annotate(weights(grid[index]["preference"]), points[index], (x, y), ha=across, va=up, **style)
-            for (x, across), (y, up) in product(
-                [(6, "left"), (-6, "right"), (0, "center")], [(5, "bottom"), (-6, "top"), (17, "bottom"), (-18, "top")]
-            )
+            for (x, across), (y, up) in (NEAR + FAR if index in ends else NEAR)
         ]
-        texts.sort(key=lambda text: abs(text.xyann[1]) > 10)
         best = min(texts, key=lambda text: cost(text.get_window_extent()))
-        keep = index in ends or cost(best.get_window_extent()) < 100 and abs(best.xyann[1]) < 10
-        taken += [best.get_window_extent().padded(2)] * keep
+        if index in ends or cost(best.get_window_extent()) < COLLISION:
+            taken.append(best.get_window_extent().padded(2))
+            texts.remove(best)
         for text in texts:
-            if not (keep and text is best):
-                text.remove()
+            text.remove()
 
 
-def _points(rows: Sequence[Row], pair: Pair) -> np.ndarray:
+def _points(rows: Sequence[Scores], pair: Pair) -> np.ndarray:
     return np.array([[row[name] for name in pair] for row in rows])
 
 

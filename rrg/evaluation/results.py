@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rrg.errors import UserError
-from rrg.evaluation.scoring import Row
+from rrg.evaluation.scoring import Scores
 from rrg.evaluation.steering import corners, preference_matrix, watched
 from rrg.files import read_versioned_json
 from rrg.training.run_folder import StageFolder
@@ -73,7 +73,8 @@ def conditions(results: Results) -> str:
 def run_tables(results: Results) -> list[Table]:
     controls, steering = results["controls"], results["steering"]
     rows = [(weights(row["preference"]), row) for row in results["grid"]]
-    rows += [("MLE checkpoint", controls["mle"])] if controls["mle"] else []
+    if controls["mle"]:
+        rows.append(("MLE checkpoint", controls["mle"]))
     rows += [(f"fixed report for {title(row['built_for'])}", row) for row in controls["fixed_reports"]]
     shuffled = [(f"shuffled at {weights(row['preference'])}", row) for row in controls["shuffled_images"]]
     corner = ", ".join(results["objectives"])
@@ -98,7 +99,7 @@ def run_tables(results: Results) -> list[Table]:
     ]
 
 
-def file_tables(row: Row) -> list[Table]:
+def file_tables(row: Scores) -> list[Table]:
     scores = [[title(name), _cell(row[name], ".6f"), _range(row["intervals"].get(name))] for name in _score_names(row)]
     parts = ("precision", "recall", "f1")
     averages = [
@@ -117,17 +118,17 @@ def file_tables(row: Row) -> list[Table]:
     ]
 
 
-def _score_names(row: Row) -> list[str]:
+def _score_names(row: Scores) -> list[str]:
     return [name for name in TITLES if name in row] + [name for name in row["intervals"] if name not in TITLES]
 
 
-def _scores(corner: str, rows: Sequence[tuple[str, Row]]) -> Table:
+def _scores(corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:
     names = _score_names(rows[0][1])
     cells = [[label, *(_cell(row[name]) for name in names)] for label, row in rows]
     return Table("Scores", [corner, *map(title, names)], cells)
 
 
-def _signs(corner: str, rows: Sequence[tuple[str, Row]]) -> Table:
+def _signs(corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:
     cells = [[label, *(_cell(row[name], form) for name, (_, form) in SIGNS.items())] for label, row in rows]
     return Table("Signs of collapse", [corner, *(heading for heading, _ in SIGNS.values())], cells)
 

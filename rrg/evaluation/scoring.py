@@ -22,22 +22,24 @@ AVERAGING = {
     "abnormal_f1": "micro over the 13 observations other than No Finding",
 }
 
-Row = dict[str, Any]
+Scores = dict[str, Any]
 ReportMetric = Callable[[Sequence[str], Sequence[str]], Mapping[str, np.ndarray]]  # named values for each report
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Text:
+    """A draft or a reference, as it is scored."""
+
     tokens: tuple[str, ...]  # for the text metrics
     text: str  # for the labeler and the learned metrics
     cut: bool = False  # by the length limit
 
     @classmethod
-    def of_tokens(cls, tokens: Sequence[str], cut: bool = False) -> "Report":
+    def of_tokens(cls, tokens: Sequence[str], cut: bool = False) -> "Text":
         return cls(tuple(tokens), " ".join(tokens), cut)
 
     @classmethod
-    def of_text(cls, text: str, cleaning: str) -> "Report":
+    def of_text(cls, text: str, cleaning: str) -> "Text":
         """The cleaning `none` only splits on white space."""
         return cls(tuple(text.split() if cleaning == "none" else tokenize(text, cleaning)), text)
 
@@ -50,17 +52,17 @@ class Method:
     meteor: bool = False
 
     @property
-    def description(self) -> Row:
+    def description(self) -> Scores:
         return {"labeler": self.labeler.name, "uncertain": self.uncertain, "averaging": AVERAGING}
 
 
 @dataclass(frozen=True)
 class Scored:
-    scores: Row
+    scores: Scores
     resampled: dict[str, np.ndarray]  # each headline score on each bootstrap resample
 
     @property
-    def row(self) -> Row:
+    def row(self) -> Scores:
         return self.scores | {"intervals": {name: interval(values) for name, values in self.resampled.items()}}
 
 
@@ -70,7 +72,7 @@ class Scorer:
     Every set meets the same resamples of the studies, so the difference of two sets' `resampled` is paired.
     """
 
-    def __init__(self, references: Sequence[Report], method: Method) -> None:
+    def __init__(self, references: Sequence[Text], method: Method) -> None:
         self.references, self.method = references, method
         self._labels: dict[str, np.ndarray] = {}
         self.true = self.findings(references)
@@ -79,16 +81,16 @@ class Scorer:
             [np.bincount(rng.integers(count, size=count), minlength=count).astype(np.uint8) for _ in range(RESAMPLES)]
         )
 
-    def labels(self, reports: Sequence[Report]) -> np.ndarray:
+    def labels(self, reports: Sequence[Text]) -> np.ndarray:
         """The labeler's statuses. It sees each distinct text once."""
         if new := [text for text in dict.fromkeys(report.text for report in reports) if text not in self._labels]:
             self._labels.update(zip(new, self.method.labeler(new), strict=True))
         return np.array([self._labels[report.text] for report in reports])
 
-    def findings(self, reports: Sequence[Report]) -> np.ndarray:
+    def findings(self, reports: Sequence[Text]) -> np.ndarray:
         return positives(self.labels(reports), self.method.uncertain)
 
-    def __call__(self, reports: Sequence[Report], skip_meteor: bool = False) -> Scored:
+    def __call__(self, reports: Sequence[Text], skip_meteor: bool = False) -> Scored:
         pairs = [(report.tokens, reference.tokens) for report, reference in zip(reports, self.references, strict=True)]
         predicted = self.findings(reports)
         counts = np.array([bleu_counts(*pair) for pair in pairs])
@@ -96,7 +98,7 @@ class Scorer:
         for metric in self.method.extras:
             each |= metric([report.text for report in reports], [reference.text for reference in self.references])
 
-        scores: Row = {f"bleu{n}": float(value) for n, value in enumerate(bleu(counts.sum(0)), start=1)}
+        scores: Scores = {f"bleu{n}": float(value) for n, value in enumerate(bleu(counts.sum(0)), start=1)}
         if self.method.meteor:
             texts = ([" ".join(tokens) for tokens in side] for side in zip(*pairs, strict=True))
             scores["meteor"] = None if skip_meteor else meteor(*texts)
@@ -120,7 +122,7 @@ class Scorer:
         )
 
 
-def signs_of_collapse(reports: Sequence[Report], predicted: np.ndarray, true: np.ndarray) -> Row:
+def signs_of_collapse(reports: Sequence[Text], predicted: np.ndarray, true: np.ndarray) -> Scores:
     """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
     repeated, unfinished, contradictory = np.mean([_flaws(report) for report in reports], axis=0).tolist()
     abnormal = true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding
@@ -136,7 +138,7 @@ def signs_of_collapse(reports: Sequence[Report], predicted: np.ndarray, true: np
 
 
 @lru_cache(maxsize=2**16)
-def _flaws(report: Report) -> tuple[bool, bool, bool]:
+def _flaws(report: Text) -> tuple[bool, bool, bool]:
     found = sentences(report.tokens)
     unfinished = report.cut or not report.text.rstrip().endswith(".")
     return len(set(found)) < len(found), unfinished, contradictions(report.text) > 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rrg.evaluation.scoring import Row
+from rrg.evaluation.scoring import Scores
 from rrg.metrics.objectives import CLINICAL
 from rrg.metrics.radcliq import composite
 
@@ -28,7 +28,7 @@ def weight_on(name: str, preference: dict[str, float]) -> float:
     return round(sum(preference.get(objective, 0) for objective in names), 9)
 
 
-def preference_matrix(grid: Sequence[Row]) -> np.ndarray:
+def preference_matrix(grid: Sequence[Scores]) -> np.ndarray:
     return np.array([list(row["preference"].values()) for row in grid], dtype=float)
 
 
@@ -37,7 +37,7 @@ def corners(preferences: np.ndarray) -> list[int]:
     return sorted(set(preferences.argmax(0).tolist()))
 
 
-def steering(grid: Sequence[Row], objectives: Sequence[str]) -> dict[str, Any]:
+def steering(grid: Sequence[Scores], objectives: Sequence[str]) -> dict[str, Any]:
     """Each score's span and rank correlation with its weight, and the hypervolume of the front."""
     gains = {name: np.array([_gain(name, row[name]) for row in grid]) for name in watched(objectives)}
     found: dict[str, Any] = {"hypervolume": hypervolume(np.column_stack([gains[name] for name in objectives]))}
@@ -59,32 +59,14 @@ def _gain(name: str, score: float) -> float:
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
-    """The correlation of the ranks, ties sharing theirs. None where either side is constant."""
-    if not (np.ptp(first) and np.ptp(second)):
-        return None
-    ranks = (np.sign(values[:, None] - values).sum(1) for values in (first, second))  # centred, and doubled
-    return round(float(np.corrcoef(*ranks)[0, 1]), 12)
+    """None where either side is constant."""
+    from scipy.stats import spearmanr
+
+    return round(float(spearmanr(first, second).statistic), 12) if np.ptp(first) and np.ptp(second) else None
 
 
 def hypervolume(points: np.ndarray) -> float:
-    """The volume between the origin and the points [N, dimensions]. What lies below the origin adds none.
+    """The volume between the origin and the points [N, dimensions]. What lies below the origin adds none."""
+    import moocore
 
-    In order of the last coordinate, each point adds its box less the part that later points cover. Those reach at
-    least as high, so that part is a problem of one dimension fewer.
-    """
-    points = _front(points[(points > 0).all(1)])
-    if len(points) <= 1:
-        return float(points.prod(1).sum())
-    points = points[points[:, -1].argsort()]
-    bases, heights = points[:, :-1], points[:, -1]
-    uncovered = [base.prod() - hypervolume(np.minimum(bases[index + 1 :], base)) for index, base in enumerate(bases)]
-    return float(heights @ uncovered)
-
-
-def _front(points: np.ndarray) -> np.ndarray:
-    """The points that no other dominates, each once."""
-    kept = []
-    while len(points):
-        kept.append(points[np.lexsort(points.T)[-1]])
-        points = points[(points > kept[-1]).any(1)]
-    return np.reshape(kept, (-1, points.shape[1]))
+    return float(moocore.hypervolume(points, ref=np.zeros(points.shape[1]), maximise=True))

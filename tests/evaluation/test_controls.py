@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rrg.evaluation import controls
-from rrg.evaluation.scoring import Method, Report, Scorer
+from rrg.evaluation.scoring import Method, Scorer, Text
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
 from rrg.rules import RuleLabeler
 
 NORMAL = "the lungs are clear . there is no pneumothorax ."
 HEART, EFFUSION, FRACTURE = "cardiomegaly .", "small pleural effusion .", "rib fracture ."
 CORPUS = [
-    Report.of_text(text, "none")
+    Text.of_text(text, "none")
     for text in [NORMAL] * 24 + [f"{HEART} {NORMAL}"] * 8 + [f"{EFFUSION} {NORMAL}"] * 7 + [FRACTURE]
 ]
 CORNERS = [{"bleu1": 1.0, "f1": 0.0}, {"bleu1": 0.0, "f1": 1.0}]
@@ -34,9 +34,7 @@ def test_a_derangement_moves_everything(count, seed):
 @pytest.mark.parametrize("name", ["bleu1", "bleu4", "rouge_l"])
 def test_the_report_for_a_text_objective_equals_exhaustive_search(scorer, name):
     parts = ["the lungs are clear .", "there is no pneumothorax .", HEART, EFFUSION]
-    corpus = [
-        Report.of_text(" ".join(parts[i] for i in order), "none") for order in [(2, 1, 0), (3, 1, 0), (2, 3), (1,)]
-    ]
+    corpus = [Text.of_text(" ".join(parts[i] for i in order), "none") for order in [(2, 1, 0), (3, 1, 0), (2, 3), (1,)]]
 
     def score(tokens):
         if name == "rouge_l":

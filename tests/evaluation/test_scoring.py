@@ -3,14 +3,14 @@ import json
 import numpy as np
 import pytest
 
-from rrg.evaluation.scoring import Method, Report, Scorer, average
+from rrg.evaluation.scoring import Method, Scorer, Text, average
 from rrg.rules import RuleLabeler
 
 NORMAL, EFFUSION, HEART = "the lungs are clear .", "there is a small pleural effusion .", "the heart is enlarged ."
 
 
 def reports(*texts):
-    return [Report.of_text(text, "none") for text in texts]
+    return [Text.of_text(text, "none") for text in texts]
 
 
 def scorer(*texts, **how):
@@ -37,7 +37,7 @@ def test_the_interval_of_a_share_is_the_binomial_one():
 
 def test_signs_of_collapse():
     made = reports(f"{NORMAL} {NORMAL}", "the heart is", f"{EFFUSION} no pleural effusion .", NORMAL)
-    made.append(Report(made[-1].tokens, NORMAL, cut=True))
+    made.append(Text(made[-1].tokens, NORMAL, cut=True))
     row = scorer(HEART, HEART, HEART, "a right picc line is in place .", NORMAL)(made).row
     assert (row["distinct_reports"], row["length"]) == (4, (10 + 3 + 11 + 5 + 5) / 5)
     assert (row["repeated_sentences"], row["unfinished"], row["contradictions"]) == (0.2, 0.4, 0.2)

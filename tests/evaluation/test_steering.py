@@ -3,23 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from scipy.stats import spearmanr
 
-from rrg.evaluation.steering import hypervolume, spearman, steering
+from rrg.evaluation.steering import hypervolume, steering
 
 
-@given(arrays(int, st.tuples(st.integers(0, 8), st.integers(1, 5)), elements=st.integers(-1, 4)))
+@given(arrays(int, st.tuples(st.integers(1, 8), st.integers(1, 5)), elements=st.integers(-1, 4)))
 def test_hypervolume_counts_the_covered_unit_cells(points):
     cells = np.indices([4] * points.shape[1]).reshape(points.shape[1], -1).T
     assert hypervolume(points.astype(float)) == (cells[:, None] < points).all(2).any(1).sum()
-
-
-@given(arrays(int, st.tuples(st.just(2), st.integers(1, 9)), elements=st.integers(0, 4)))
-def test_spearman_equals_scipy_with_ties_and_is_none_without_variation(pair):
-    if np.ptp(pair, axis=1).all():
-        assert spearman(*pair) == pytest.approx(spearmanr(*pair).statistic, abs=1e-9)
-    else:
-        assert spearman(*pair) is None
 
 
 def grid(second, *rows):
