@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from rrg import preference
+from rrg import __version__, preference
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
 from rrg.data.loader import Loader, Reader, pixel_reader
 from rrg.data.studies import SPLITS, Study
@@ -52,6 +52,7 @@ if TYPE_CHECKING:
 
 IMAGES_AT_ONCE = 16  # through the backbone
 BEAMS_AT_ONCE = {"cpu": 384, "cuda": 1536}  # through the decoder, whose cache takes most of the memory
+HEADER: Results = {"format": RESULTS_FORMAT, "version": __version__}
 RUN_FLAGS = ("split", "grid", "prefs", "beam", "protocol", "data", "compare", "out")
 FILE_FLAGS = ("predictions", "references", "text", "pretokenized", "save_labels")
 CSV_LABELS = {POSITIVE: 1, NEGATIVE: 0, UNCERTAIN: -1, BLANK: ""}
@@ -165,7 +166,7 @@ def score_files(
     scorer = Scorer(true, method)
     if save_labels:
         write_csv(save_labels, OBSERVATIONS, ([CSV_LABELS[status] for status in row] for row in scorer.labels(made)))
-    header = {"format": RESULTS_FORMAT, "studies": len(made), "protocol": "full", "cleaning": cleaning}
+    header = HEADER | {"studies": len(made), "protocol": "full", "cleaning": cleaning}
     return header | method.description | scorer(made).row
 
 
@@ -209,7 +210,7 @@ def evaluate_run(
         return Text.of_tokens(tokens)
 
     results: Results = {
-        "format": RESULTS_FORMAT,
+        **HEADER,
         "run": str(run),
         "checkpoint_sha256": digest,
         **{name: settings[name] for name in ("stage", "recipe", "dataset")},

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from rrg.metrics.clinical import clinical_scores, example_scores, per_observation, positives
+from rrg.metrics.flaws import Flaws, flaws
 from rrg.metrics.meteor import meteor
 from rrg.metrics.observations import NO_FINDING, SUPPORT_DEVICES, Labeler
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
-from rrg.rules import contradictions
-from rrg.text import sentences, tokenize
+from rrg.text import tokenize
 
 RESAMPLES = 1000
 AVERAGING = {
@@ -25,6 +25,8 @@ AVERAGING = {
 Scores = dict[str, Any]
 ReportMetric = Callable[[Sequence[str], Sequence[str]], Mapping[str, np.ndarray]]  # named values for each report
 
+_flaws = lru_cache(maxsize=2**16)(flaws)  # a grid and its shuffles hold the same reports many times
+
 
 @dataclass(frozen=True, slots=True)
 class Text:
@@ -32,7 +34,7 @@ class Text:
 
     tokens: tuple[str, ...]  # for the text metrics
     text: str  # for the labeler and the learned metrics
-    cut: bool = False  # by the length limit
+    cut: bool = False  # by the length limit, or in a file before its full stop
 
     @classmethod
     def of_tokens(cls, tokens: Sequence[str], cut: bool = False) -> "Text":
@@ -41,7 +43,8 @@ class Text:
     @classmethod
     def of_text(cls, text: str, cleaning: str) -> "Text":
         """The cleaning `none` only splits on white space."""
-        return cls(tuple(text.split() if cleaning == "none" else tokenize(text, cleaning)), text)
+        tokens = text.split() if cleaning == "none" else tokenize(text, cleaning)
+        return cls(tuple(tokens), text, cut=not text.rstrip().endswith("."))
 
 
 @dataclass(frozen=True)
@@ -124,24 +127,15 @@ class Scorer:
 
 def signs_of_collapse(reports: Sequence[Text], predicted: np.ndarray, true: np.ndarray) -> Scores:
     """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
-    repeated, unfinished, contradictory = np.mean([_flaws(report) for report in reports], axis=0).tolist()
+    flawed = np.array([_flaws(report.tokens, report.cut) for report in reports]) > 0
     abnormal = true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding
     missed = ~predicted[abnormal, :SUPPORT_DEVICES].any(1)
     return {
         "distinct_reports": len({report.tokens for report in reports}),
         "length": float(np.mean([len(report.tokens) for report in reports])),
-        "repeated_sentences": repeated,
-        "unfinished": unfinished,
-        "contradictions": contradictory,
+        **dict(zip(Flaws._fields, flawed.mean(0).tolist(), strict=True)),
         "abnormal_as_normal": float(missed.mean()) if abnormal.any() else None,
     }
-
-
-@lru_cache(maxsize=2**16)
-def _flaws(report: Text) -> tuple[bool, bool, bool]:
-    found = sentences(report.tokens)
-    unfinished = report.cut or not report.text.rstrip().endswith(".")
-    return len(set(found)) < len(found), unfinished, contradictions(report.text) > 0
 
 
 def interval(resampled: np.ndarray) -> list[float]:
