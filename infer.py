@@ -11,10 +11,8 @@ from __future__ import annotations
 
 import io
 import json
-import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -26,14 +24,16 @@ import rrg
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
 from rrg.data.studies import Study
 from rrg.errors import UserError, log
+from rrg.fhir import diagnostic_report
 from rrg.files import write_bytes
 from rrg.preference import parse_all
 from rrg.runtime.exported import default_folder, read_description
-from rrg.threads import read_ahead
+from rrg.sr import structured_report, write_sr
+from rrg.views import Views, read_views
 
 if TYPE_CHECKING:
     from rrg import Report, Reporter
-    from rrg.views import Views
+    from rrg.runtime.reporter import Result
 
 MANIFESTS = (".csv", ".tsv", ".jsonl")
 DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
@@ -83,13 +83,10 @@ def main(
         studies = list_studies(images[0], description.views)
         report_on_batch(rrg.Reporter(folder, device=device, beam=beam), studies, weights, batch_size, output)
     else:
-        from rrg.views import read_views
-
         study = Study(images[0].stem, tuple(map(str, images)), report="")
-        views = read_views(study.images, description.views, description.preprocessing)
-        (reports,) = rrg.Reporter(folder, device=device, beam=beam)._draft([views], weights)
-        output.write(study, views, reports)
-        for warning in dict.fromkeys(warning for report in reports for warning in report.warnings):
+        views = read_views(study.images, description.views, description.preprocessing)  # before the model is loaded
+        (result,) = rrg.Reporter(folder, device=device, beam=beam).batch([views], weights)
+        for warning in output.write(study, result):
             log.warning(warning)
         log.info(DRAFT)
 
@@ -110,39 +107,20 @@ def report_on_batch(
     """Stream the results in the order of the studies. One that fails gives an error record, and the rest go on."""
     from tqdm import tqdm
 
-    def read(study: Study) -> tuple[Study, Views | UserError]:
-        try:
-            return study, reporter._read(study.images)
-        except UserError as error:
-            return study, error
-
-    for caveat in reporter._caveats:
+    for caveat in reporter.caveats:
         log.warning(caveat)
     log.info(DRAFT)
     failures = 0
-    with tqdm(total=len(studies), unit="study", disable=None) as progress:
-        for batch in batched(read_ahead(read, studies), size):
-            readable = [views for _, views in batch if not isinstance(views, UserError)]
-            drafts = iter(reporter._draft(readable, weights) if readable else ())
-            for study, views in batch:
-                try:
-                    if isinstance(views, UserError):
-                        raise views
-                    output.write(study, views, next(drafts))
-                except UserError as error:
-                    failures += 1
-                    output.write_error(study, error)
-            sys.stdout.flush()
-            progress.update(len(batch))
+    results = reporter.batch((study.images for study in studies), weights, size)
+    for study, result in zip(tqdm(studies, unit="study", disable=None), results, strict=True):
+        try:
+            output.write(study, result)
+        except UserError as error:
+            failures += 1
+            output.write_error(study, error)
     if failures:
         raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
     log.info("reported on %d studies", len(studies))
-
-
-def batched(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    remaining = iter(items)
-    while batch := list(islice(remaining, size)):
-        yield batch
 
 
 @dataclass(frozen=True)
@@ -155,34 +133,35 @@ class Output:
     is_batch: bool
     several_preferences: bool
 
-    def write(self, study: Study, views: Views, reports: Sequence[Report]) -> None:
+    def write(self, study: Study, result: Result | UserError) -> list[str]:
+        """Print a study's reports and return their warnings, or raise its error."""
+        if isinstance(result, UserError):
+            raise result
         if self.input_folder:
-            for number, pixels in enumerate(views.pixels, start=1):
+            for number, pixels in enumerate(result.views.pixels, start=1):
                 Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
                 write_bytes(self.input_folder / f"{quote(study.id, safe='')}-{number}.png", png.getvalue())
-        for report in reports:
-            print(self.render(study, views, report))
+        for report in result.reports:
+            print(self.render(study, result.views, report), flush=True)
+        return list(dict.fromkeys(warning for report in result.reports for warning in report.warnings))
 
     def write_error(self, study: Study, error: UserError) -> None:
         record = {"id": study.id, "images": study.images, "error": str(error)}
-        print(f"{study.id}: error: {error}" if self.form == "text" else json.dumps(record))
+        print(f"{study.id}: error: {error}" if self.form == "text" else json.dumps(record), flush=True)
 
     def render(self, study: Study, views: Views, report: Report) -> str:
         if self.form == "text":
             weights = ", ".join(f"{name}={weight:.3g}" for name, weight in report.preference.items())
-            line = f"[{weights}] " * self.several_preferences + report.report
+            line = f"[{weights}] {report.report}" if self.several_preferences else report.report
             return "\n  warning: ".join([f"{study.id}: {line}", *report.warnings]) if self.is_batch else line
 
         about: dict[str, Any] = {"model_id": report.model["id"], "model_hash": report.model["hash"]}
         about |= {"preference": report.preference, "warnings": report.warnings}
         if self.form == "fhir":
-            from rrg.fhir import diagnostic_report
-
             return json.dumps(diagnostic_report(report.report, views.headers, **about))
         record = {"id": study.id, "images": [study.images[index] for index in views.order]} | asdict(report)
+        record["version"] = rrg.__version__
         if self.sr_folder:
-            from rrg.sr import structured_report, write_sr
-
             record["sr"] = str(write_sr(structured_report(report.report, views.headers, **about), self.sr_folder))
         return json.dumps(record)
 

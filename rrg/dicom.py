@@ -1,4 +1,4 @@
-"""DICOM: which objects are chest radiographs, and how their stored values become a picture with white bones.
+"""DICOM: how a file is parsed, and how its stored values become a picture with white bones.
 
 pydicom is imported inside the functions, so that a run on plain images never loads it.
 """
@@ -6,33 +6,28 @@ pydicom is imported inside the functions, so that a run on plain images never lo
 from __future__ import annotations
 
 import logging
-import math
 import struct
 import sys
 import warnings
 import zlib
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeGuard
+from typing import TYPE_CHECKING, BinaryIO, TypeGuard
 
 import numpy as np
 
 from rrg.errors import UserError
+from rrg.header import number, text
 from rrg.limits import MAX_IMAGE_BYTES
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
 PARSERS = ("pydicom", "highdicom", "PIL", "tifffile", "imagecodecs")
-RADIOGRAPHY = {"CR", "DX", "DR", "RG"}
-UNSTATED = {"", "OT", "SC"}  # secondary captures
-OTHER_MODALITIES = {"CT", "MR", "US", "MG", "NM", "PT", "XA", "RF", "PX", "IO", "SR", "PR", "KO", "SEG", "DOC"}
-CHEST = ("CHEST", "THORAX", "LUNG", "HEART", "RIB")
-DX_FOR_PROCESSING = "1.2.840.10008.5.1.4.1.1.1.1.1"
 CORRUPT = "the DICOM file is truncated or corrupt; copy or export it again"
 
 
 def silence_parsers() -> None:
     """Their warnings and log lines quote patient data. The setting is process-wide, as no scoped one is thread-safe."""
-    modules = rf"({'|'.join(PARSERS)}|rrg\.dicom|rrg\.sr)\b"
+    modules = rf"({'|'.join(PARSERS)}|rrg\.(dicom|header|sr))\b"
     if not any(getattr(entry[3], "pattern", "") == modules for entry in warnings.filters):
         warnings.filterwarnings("ignore", module=modules)
     for logger in map(logging.getLogger, PARSERS):
@@ -47,7 +42,8 @@ def is_dicom(data: bytes) -> bool:
 
 
 def is_dataset(source: object) -> TypeGuard[Dataset]:
-    return isinstance(source, getattr(sys.modules.get("pydicom.dataset"), "Dataset", ()))
+    module = sys.modules.get("pydicom.dataset")  # which is loaded if anyone holds a data set
+    return isinstance(source, getattr(module, "Dataset", ()))
 
 
 def read_dataset(file: BinaryIO, header_only: bool = False) -> Dataset:
@@ -80,54 +76,6 @@ def without_pixels(dataset: Dataset) -> Dataset:
     if hasattr(dataset, "file_meta"):
         header.file_meta = dataset.file_meta
     return header
-
-
-def value(header: Dataset, keyword: str) -> Any:
-    """pydicom parses an attribute on first use, so any of them can fail here."""
-    try:
-        return header.get(keyword)
-    except Exception:
-        raise UserError(f"the DICOM attribute {keyword} is malformed; export the file again") from None
-
-
-def text(header: Dataset, keyword: str) -> str:
-    """An attribute as the standard writes it, with backslashes between values. Empty if absent."""
-    from pydicom.multival import MultiValue
-
-    found = value(header, keyword)
-    parts = found if isinstance(found, MultiValue | list) else [found]
-    return "\\".join(str(part) for part in parts if part is not None).strip()
-
-
-def number(header: Dataset, keyword: str, default: float = 0) -> float:
-    """An attribute's first value."""
-    try:
-        found = float(text(header, keyword).split("\\")[0] or default)
-    except ValueError:
-        found = math.nan
-    if not math.isfinite(found):
-        raise UserError(f"the DICOM attribute {keyword} is not a number; export the file again")
-    return found
-
-
-def check_header(header: Dataset) -> list[str]:
-    """Refuse what is not one finished radiograph, and return warnings about what is doubtful."""
-    modality, body_part = text(header, "Modality").upper(), text(header, "BodyPartExamined").upper()
-    if modality not in RADIOGRAPHY | UNSTATED:
-        name = modality if modality in OTHER_MODALITIES else "another kind"
-        raise UserError(f"the DICOM modality is {name}, not a radiograph; pass a chest CR or DX image")
-    if text(header, "SOPClassUID") == DX_FOR_PROCESSING or text(header, "PresentationIntentType") == "FOR PROCESSING":
-        raise UserError("the DICOM image is raw detector data (for processing); pass the one for presentation")
-    if number(header, "NumberOfFrames") > 1:
-        raise UserError("the DICOM object is multi-frame; pass a single radiograph")
-    if "Rows" not in header or "Columns" not in header:
-        raise UserError("the DICOM object holds no image, or is truncated")
-    notes = []
-    if modality in UNSTATED:
-        notes.append("the DICOM header does not say that the image is a radiograph")
-    if body_part and not any(word in body_part for word in CHEST):
-        notes.append("the DICOM header names a body part other than the chest")
-    return notes
 
 
 def display(dataset: Dataset, equalize: bool) -> tuple[np.ndarray, list[str]]:
@@ -184,10 +132,12 @@ def decompress(dataset: Dataset) -> np.ndarray:
         space = "RGB" if dataset.PhotometricInterpretation == "RGB" else None
         stored = imagecodecs.jpeg8_decode(frame, colorspace=space, outcolorspace=space)
     signed = dataset.PixelRepresentation == 1
-    if "Lossless" not in syntax.keyword.replace("NearLossless", "") and signed == (stored.dtype.kind == "i"):
+    lossy = "Lossless" not in syntax.keyword or syntax == uid.JPEGLSNearLossless
+    if lossy and signed == (stored.dtype.kind == "i"):
         return stored  # lossy values may overshoot Bits Stored, and must not wrap around
     unused = max(8 * stored.itemsize - dataset.BitsStored, 0)
-    return (stored.view(f"{'i' if signed else 'u'}{stored.itemsize}") << unused) >> unused
+    words = stored.view(f"i{stored.itemsize}" if signed else f"u{stored.itemsize}")
+    return (words << unused) >> unused  # which also extends the sign
 
 
 def coded_shape(frame: bytes, is_j2k: bool) -> tuple[int, ...]:
@@ -245,7 +195,9 @@ def apply_voi(values: np.ndarray, header: Dataset) -> np.ndarray | None:
         table = header.VOILUTSequence[0]
         shown, depth = look_up(values, table, header), table.LUTDescriptor[2]
         used = int(entries(table, header).max()).bit_length()
-        return shown / (2 ** (depth if depth - 2 < used <= depth else used or 1) - 1)  # the stated depth can be wrong
+        if used not in (depth - 1, depth):  # the stated depth can be wrong
+            depth = max(used, 1)
+        return shown / (2**depth - 1)
     if not (text(header, "WindowCenter") and text(header, "WindowWidth")):
         return None
     centre, width = number(header, "WindowCenter"), number(header, "WindowWidth")

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import base64
 import html
-import re
 import uuid
 from collections.abc import Sequence
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from rrg import dicom
-from rrg.errors import UserError
-from rrg.views import check_patient
+from rrg import __version__
+from rrg.header import Header, iso_date
+from rrg.standards import ALGORITHM, DRAFT, checked_headers, parameters
 
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-ALGORITHM = "mpo-rrg"
-DRAFT = "Draft written by an algorithm and not verified by a radiologist. Research software, not for diagnosis."
 HL7 = "http://terminology.hl7.org/CodeSystem"
 
 
 def diagnostic_report(
     text: str,
-    headers: Sequence[Dataset],
+    headers: Sequence[Header | Dataset],
     *,
     model_id: str,
     model_hash: str,
@@ -32,16 +29,17 @@ def diagnostic_report(
     warnings: Sequence[str],
 ) -> dict[str, Any]:
     """Patient, order and study are named by their identifiers, for the receiving server to resolve."""
-    check_report(text, headers)
+    records = checked_headers(text, headers)
     settings = parameters(model_hash, preference)
-    paragraphs = [DRAFT, text, *(f"Warning: {warning}" for warning in warnings), f"{ALGORITHM} {model_id}; {settings}"]
+    author = f"{ALGORITHM} {__version__}, model {model_id}; {settings}"
+    paragraphs = [DRAFT, text, *(f"Warning: {warning}" for warning in warnings), author]
     body = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs)
     now = datetime.now(UTC).isoformat(timespec="seconds")
     device = {
         "resourceType": "Device",
         "id": "model",
         "deviceName": [{"name": ALGORITHM, "type": "model-name"}],
-        "version": [{"value": model_id}],
+        "version": [{"value": model_id}, {"type": {"text": "software"}, "value": __version__}],
         "note": [{"text": settings}],
     }
     # A Device cannot be a report's performer, so a Provenance names it. Its target "#" is the report.
@@ -60,7 +58,7 @@ def diagnostic_report(
         "status": "partial",  # "preliminary" would claim that someone has verified it
         "category": [concept(f"{HL7}/v2-0074", "RAD", "Radiology")],
         "code": concept("http://loinc.org", "18748-4", "Diagnostic imaging study"),
-        **(links(headers) if headers else {}),
+        **(links(records) if records else {}),
         "issued": now,
         "conclusion": text,
         "presentedForm": [
@@ -72,40 +70,27 @@ def diagnostic_report(
     }
 
 
-def check_report(text: str, headers: Sequence[Dataset]) -> None:
-    if headers:
-        dicom.silence_parsers()
-        check_patient(headers)
-    if not text.strip():
-        raise UserError("the report is empty, which a standard report cannot hold; use the text or JSON output")
-
-
-def parameters(model_hash: str, preference: dict[str, float]) -> str:
-    weights = ",".join(f"{name}={weight:.4g}" for name, weight in preference.items())
-    return f"preference {weights}; model hash {model_hash}"
-
-
 def concept(system: str, code: str, display: str) -> dict[str, Any]:
     return {"coding": [{"system": system, "code": code, "display": display}]}
 
 
-def links(headers: Sequence[Dataset]) -> dict[str, Any]:
+def links(headers: Sequence[Header]) -> dict[str, Any]:
     """What the headers say of the patient and the examination. FHIR forbids empty values."""
     first = headers[0]
     subject: dict[str, Any] = {}
-    if patient := dicom.text(first, "PatientID"):
+    if patient := first.PatientID:
         subject["identifier"] = {"type": concept(f"{HL7}/v2-0203", "MR", "Medical record number"), "value": patient}
-        if issuer := dicom.text(first, "IssuerOfPatientID"):
+        if issuer := first.IssuerOfPatientID:
             subject["identifier"]["assigner"] = {"display": issuer}
-    if name := display_name(dicom.text(first, "PatientName")):
+    if name := display_name(first.PatientName):
         subject["display"] = name
-    accession = dicom.text(first, "AccessionNumber")
+    accession = first.AccessionNumber
     order = {"type": concept(f"{HL7}/v2-0203", "ACSN", "Accession ID"), "value": accession}
-    studies = dict.fromkeys(uid for header in headers if (uid := dicom.text(header, "StudyInstanceUID")))
+    studies = dict.fromkeys(uid for header in headers if (uid := header.StudyInstanceUID))
     fields = {
         "subject": subject and {"type": "Patient", **subject},
         "basedOn": accession and [{"type": "ServiceRequest", "identifier": order}],
-        "effectiveDateTime": iso_date(dicom.text(first, "StudyDate")),  # a time needs a zone, which headers rarely give
+        "effectiveDateTime": iso_date(first.StudyDate),  # a time needs a zone, which headers rarely give
         "imagingStudy": [
             {"type": "ImagingStudy", "identifier": {"system": "urn:dicom:uid", "value": f"urn:oid:{uid}"}}
             for uid in studies
@@ -121,11 +106,3 @@ def display_name(name: str) -> str:
         family, _, rest = spelling.partition("^")
         spellings.append(", ".join(filter(None, [family, " ".join(rest.replace("^", " ").split())])))
     return " / ".join(filter(None, spellings))
-
-
-def iso_date(text: str) -> str:
-    """Empty if it is no date. Old equipment writes `1994.03.05`."""
-    try:
-        return date.fromisoformat(re.sub("[.-]", "", text)).isoformat()
-    except ValueError:
-        return ""

@@ -18,6 +18,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from rrg import dicom
 from rrg.errors import UserError
+from rrg.header import Header, doubts, read_header, refusal
 from rrg.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ Box: TypeAlias = tuple[float, float, float, float]
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 SIGNATURES = {"PNG": (b"\x89PNG",), "JPEG": (b"\xff\xd8\xff",), "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")}
 SIGNATURE_BYTES = 132
+PNG_DEPTH_AT = 24
 MIN_SIDE = 8
 MAX_ASPECT = 10
 TOO_MANY_PIXELS = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
@@ -64,6 +66,7 @@ class Radiograph:
     pixels: np.ndarray  # uint8 [size, size], bones white
     warnings: tuple[str, ...] = ()
     header: pydicom.Dataset | None = None  # without the pixel data
+    record: Header | None = None  # what `header` says
 
 
 def read_image(source: Source, preprocessing: Preprocessing) -> Radiograph:
@@ -126,11 +129,15 @@ def check_size(width: int, height: int) -> None:
 
 
 def from_dicom(dataset: pydicom.Dataset, preprocessing: Preprocessing) -> Radiograph:
-    warnings = dicom.check_header(dataset)
-    check_size(int(dicom.number(dataset, "Columns")), int(dicom.number(dataset, "Rows")))
+    header = read_header(dataset)
+    if reason := refusal(header):
+        raise UserError(reason)
+    if not (header.Rows and header.Columns):
+        raise UserError("the DICOM object holds no image, or is truncated")
+    check_size(header.Columns, header.Rows)
     pixels, notes = dicom.display(dataset, preprocessing.equalize)
     image = finish(from_array(pixels), preprocessing)
-    return Radiograph(image.pixels, (*warnings, *notes, *image.warnings), dicom.without_pixels(dataset))
+    return Radiograph(image.pixels, (*doubts(header), *notes, *image.warnings), dicom.without_pixels(dataset), header)
 
 
 def from_jpeg(data: bytes, preprocessing: Preprocessing) -> Radiograph:
@@ -150,7 +157,7 @@ def open_png(data: bytes) -> Image.Image:
         raise UserError(SEVERAL_FRAMES)
     image.verify()  # decoding alone skips the checksums
     image = Image.open(io.BytesIO(data), formats=["PNG"])
-    orientation, depth = image.getexif().get(ExifTags.Base.Orientation, 1), data[24]
+    orientation, depth = image.getexif().get(ExifTags.Base.Orientation, 1), data[PNG_DEPTH_AT]
     if depth == 16 and len(image.getbands()) > 1:  # Pillow would keep only the high bytes
         from imagecodecs import png_decode
 
@@ -162,7 +169,7 @@ def open_png(data: bytes) -> Image.Image:
 
 def open_tiff(data: bytes) -> Image.Image:
     """Through tifffile: Pillow lacks 64-bit floats and 16-bit colour, and its libtiff prints to stderr."""
-    from tifffile import PHOTOMETRIC, TiffFile
+    from tifffile import COMPRESSION, PHOTOMETRIC, TiffFile
 
     with TiffFile(io.BytesIO(data)) as tiff:
         page = tiff.pages.first
@@ -181,7 +188,7 @@ def open_tiff(data: bytes) -> Image.Image:
             values = (page.colormap.T >> 8).astype(np.uint8)[values]
         elif page.photometric == PHOTOMETRIC.MINISWHITE:
             values = -values if values.dtype.kind == "f" else ~values
-        elif page.photometric > PHOTOMETRIC.RGB and page.compression != 7:  # JPEG strips come out as RGB
+        elif page.photometric > PHOTOMETRIC.RGB and page.compression != COMPRESSION.JPEG:  # JPEG strips give RGB
             raise UserError("the TIFF's colour space is not supported; save it as grey or RGB")
         if page.bitspersample < 8 and page.photometric != PHOTOMETRIC.PALETTE:
             values = values.astype(np.uint16)  # so that its few levels are stretched
@@ -202,12 +209,11 @@ def from_array(values: np.ndarray) -> Image.Image:
     if values.dtype != np.uint8:
         if not np.isfinite(values).all():
             raise UserError("the image holds NaN or infinite values; replace them")
+        opacity: np.ndarray | int = 1
         if channels in (2, 4):
-            alpha = values[..., -1:]
+            values, alpha = values[..., :-1], values[..., -1:]
             opacity = np.clip(alpha / (alpha.max() or 1), 0, 1)
-            values = np.rint(255 * dicom.stretch(values[..., :-1]) * opacity).astype(np.uint8)
-        else:
-            values = np.rint(255 * dicom.stretch(values)).astype(np.uint8)
+        values = np.rint(255 * dicom.stretch(values) * opacity).astype(np.uint8)
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rrg import dicom
+from rrg import __version__
 from rrg.errors import UserError
-from rrg.fhir import ALGORITHM, DRAFT, check_report, iso_date, parameters
 from rrg.files import atomic
+from rrg.header import Header, iso_date
+from rrg.standards import ALGORITHM, DRAFT, checked_headers, parameters
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -24,7 +25,7 @@ TIME = re.compile(r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?")
 
 def structured_report(
     text: str,
-    headers: Sequence[Dataset],
+    headers: Sequence[Header | Dataset],
     *,
     model_id: str,
     model_hash: str,
@@ -34,12 +35,14 @@ def structured_report(
     """The report joins the study of the first header, as partial, preliminary and unverified."""
     if not headers:
         raise UserError("a DICOM SR needs DICOM input, whose study it joins; use the FHIR or JSON output instead")
-    check_report(text, headers)
+    records = checked_headers(text, headers)
     import highdicom
     from pydicom.sr.coding import Code
 
+    if tuple(map(int, highdicom.__version__.split(".")[:2])) < (0, 28):
+        raise UserError(f"a DICOM SR needs highdicom 0.28 or later, not {highdicom.__version__}; upgrade it")
     try:
-        images = list({image.SOPInstanceUID: image for image in map(evidence, headers)}.values())
+        images = list({image.SOPInstanceUID: image for image in map(evidence, records)}.values())
         equipment = highdicom.ContributingEquipment(
             ALGORITHM,
             Code("109102", "DCM", "Processing Equipment"),
@@ -55,6 +58,7 @@ def structured_report(
             sop_instance_uid=highdicom.UID(),
             instance_number=1,
             manufacturer=ALGORITHM,
+            software_versions=__version__,
             contributing_equipment=[equipment],
             content_qualification="RESEARCH",
             specific_character_set="ISO_IR 192",  # UTF-8 holds any source's names, and the report
@@ -63,22 +67,22 @@ def structured_report(
         raise UserError("the DICOM header's patient or study attributes are malformed; export it again") from None
 
 
-def evidence(header: Dataset) -> Dataset:
+def evidence(header: Header) -> Dataset:
     """What the report inherits from an image, without the gaps and old notations that highdicom rejects."""
     from pydicom import Dataset
 
     image = Dataset()
     for keyword in UIDS:
-        if not dicom.text(header, keyword):
+        if not getattr(header, keyword):
             raise UserError(f"the DICOM image has no {keyword}, so a DICOM SR cannot refer to it")
     for keyword in (*UIDS, *ALWAYS_COPIED, *COPIED_IF_SET):
-        if (value := dicom.text(header, keyword)) or keyword in ALWAYS_COPIED:
+        if (value := getattr(header, keyword)) or keyword in ALWAYS_COPIED:
             setattr(image, keyword, value)
     if "DeidentificationMethod" not in image and "PatientIdentityRemoved" in image:
         del image.PatientIdentityRemoved  # the standard allows "YES" only beside a method
     for keyword in ("PatientBirthDate", "StudyDate"):
-        setattr(image, keyword, iso_date(dicom.text(header, keyword)).replace("-", ""))
-    time, sex = dicom.text(header, "StudyTime").replace(":", ""), dicom.text(header, "PatientSex").upper()
+        setattr(image, keyword, iso_date(getattr(header, keyword)).replace("-", ""))
+    time, sex = header.StudyTime.replace(":", ""), header.PatientSex.upper()
     image.StudyTime = time if TIME.fullmatch(time) else ""
     image.PatientSex = sex if sex in ("M", "F", "O") else ""
     return image

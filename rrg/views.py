@@ -1,21 +1,15 @@
 """The images of one study, in the order and number that the model takes: frontal, then lateral."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from rrg import dicom
 from rrg.errors import UserError
+from rrg.header import Header, check_patient, differ, doubts, refusal
 from rrg.images import Preprocessing, Source, read_image
-
-if TYPE_CHECKING:
-    from pydicom import Dataset
 
 FRONTAL_WORDS = {"PA", "AP", "FRONTAL", "POSTEROANTERIOR", "ANTEROPOSTERIOR", "POSTERO", "ANTERO"}
 LATERAL_WORDS = {"LL", "RL", "LAT", "LATERAL"}
@@ -29,11 +23,20 @@ class Projection(IntEnum):
     LATERAL = 2
 
 
+@dataclass(frozen=True, slots=True)
+class Listed:
+    """An image file of a study, with what a manifest says of it."""
+
+    path: str
+    view: str = ""
+    modality: str = ""
+
+
 @dataclass(frozen=True)
 class Views:
     pixels: np.ndarray  # uint8 [views, size, size]
     warnings: tuple[str, ...]
-    headers: tuple[Dataset, ...]  # of the DICOM sources, in the order of `pixels`
+    headers: tuple[Header, ...]  # of the DICOM sources, in the order of `pixels`
     order: tuple[int, ...]  # indices into the sources, each once
 
 
@@ -54,9 +57,9 @@ def read_views(sources: Sequence[Source], views: int, preprocessing: Preprocessi
             raise UserError(f"{which}{error}") from None
         warnings += [which + warning for warning in images[-1].warnings]
 
-    projections = [projection(image.header) for image in images]
+    projections = [projection(image.record or Header()) for image in images]
     order = sorted(range(len(images)), key=projections.__getitem__)
-    headers = [header for index in order if (header := images[index].header) is not None]
+    headers = [header for index in order if (header := images[index].record)]
     check_patient(headers)
     if differ(headers, "StudyInstanceUID"):
         warnings.append("the images belong to different studies")
@@ -70,30 +73,32 @@ def read_views(sources: Sequence[Source], views: int, preprocessing: Preprocessi
     return Views(pixels, tuple(warnings), tuple(headers), tuple(order))
 
 
-def check_patient(headers: Sequence[Dataset]) -> None:
-    """The name and the birth date count too, as anonymisers often give everyone the same ID."""
-    for keyword in ("PatientID", "IssuerOfPatientID", "PatientName", "PatientBirthDate"):
-        if differ(headers, keyword):
-            raise UserError(f"the images are of different patients ({keyword} differs); pass the views of one study")
+def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
+    """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
+    return tuple(images[index][0] for index in ranked([Header(ViewPosition=view) for _, view in images]))
 
 
-def differ(headers: Sequence[Dataset], keyword: str) -> bool:
-    values = {dicom.text(header, keyword) for header in headers}
-    if keyword == "PatientName":
-        values = {name.casefold().rstrip("^= ") for name in values}
-    return len(values - {""}) > 1
+def ranked(headers: Sequence[Header]) -> list[int]:
+    """The index of a study's best image, then the others: the sound before the doubtful, and the most unlike first."""
+    if len(headers) < 2:
+        return list(range(len(headers)))
+    doubt = [2 if refusal(header) else int(bool(doubts(header))) for header in headers]
+    side = [projection(header) for header in headers]
+    newest_first = sorted(range(len(headers)), key=lambda i: acquired(headers[i]), reverse=True)  # a retake wins
+    best, *others = sorted(newest_first, key=lambda i: (doubt[i], side[i], headers[i].ViewPosition != "PA"))
+    return [best, *sorted(others, key=lambda i: (doubt[i], -abs(side[i] - side[best])))]
 
 
-def projection(header: Dataset | None) -> Projection:
+def acquired(header: Header) -> str:
+    return header.AcquisitionDate + header.AcquisitionTime[:6].ljust(6, "0")
+
+
+def projection(header: Header) -> Projection:
     """By the first attribute that settles it. A third of real headers have no View Position."""
-    if header is None:
-        return Projection.UNKNOWN
-    codes = dicom.value(header, "ViewCodeSequence") or []
-    meaning = dicom.text(codes[0], "CodeMeaning") if codes and dicom.is_dataset(codes[0]) else ""
-    for description in (dicom.text(header, "ViewPosition"), meaning, dicom.text(header, "SeriesDescription")):
+    for description in (header.ViewPosition, header.ViewCodeSequence, header.SeriesDescription):
         words = set(re.findall("[A-Z]+", description.upper()))
         frontal, lateral = bool(words & FRONTAL_WORDS), bool(words & LATERAL_WORDS)
         if frontal != lateral:
             return Projection.FRONTAL if frontal else Projection.LATERAL
     # The rows of a lateral view run to the patient's front or back. "L" proves nothing: it is a common default.
-    return Projection.LATERAL if dicom.text(header, "PatientOrientation")[:1] in ("A", "P") else Projection.UNKNOWN
+    return Projection.LATERAL if header.PatientOrientation.startswith(("A", "P")) else Projection.UNKNOWN

@@ -6,6 +6,7 @@ import pytest
 from fake_dicom import make_dicom, phantom
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 
+from rrg import __version__
 from rrg.errors import UserError
 from rrg.fhir import DRAFT, diagnostic_report
 
@@ -36,7 +37,10 @@ def test_what_a_reader_sees_holds_the_notice_the_warnings_and_the_model():
     narrative = "".join(ElementTree.fromstring(report["text"]["div"]).itertext())
     for shown in (narrative, base64.b64decode(report["presentedForm"][0]["data"]).decode()):
         assert all(part in shown for part in (DRAFT, TEXT, "Warning: odd", "iu-rl", "ab" * 32, "bleu1=0.25,f1=0.75"))
-    assert report["contained"][0]["version"] == [{"value": "iu-rl"}]
+    assert report["contained"][0]["version"] == [
+        {"value": "iu-rl"},
+        {"type": {"text": "software"}, "value": __version__},
+    ]
     assert not LINKS & set(report)
 
 

@@ -10,6 +10,7 @@ import pydicom
 import pytest
 from fake_dicom import dicom_bytes, make_dicom, phantom
 
+from rrg import __version__
 from rrg.errors import UserError
 from rrg.fhir import DRAFT
 from rrg.images import Preprocessing
@@ -44,6 +45,7 @@ def test_the_report_joins_the_study_and_says_what_it_is(tmp_path):
     assert list(tmp_path.iterdir()) == [tmp_path / f"{report.SOPInstanceUID}.dcm"]
     assert (report.StudyInstanceUID, report.PatientID) == ("2.25.1234567890", "PHANTOM-0001")
     assert (report.VerificationFlag, report.PreliminaryFlag) == ("UNVERIFIED", "PRELIMINARY")
+    assert report.SoftwareVersions == __version__
     texts = [(i.ConceptNameCodeSequence[0].CodeValue, i.TextValue) for i in report.ContentSequence if "TextValue" in i]
     assert texts == [
         ("111001", "mpo-rrg"),
@@ -79,6 +81,16 @@ def test_names_survive(character_set, name, tmp_path):
 def test_old_notations_are_mended(tmp_path):
     report = pydicom.dcmread(written(tmp_path, image(**OLD)))
     assert [report.get(keyword) for keyword in OLD] == ["19940305", "070809", "", ""]
+
+
+def test_a_pydicom_data_set_serves_as_a_header():
+    assert structured_report(TEXT, [make_dicom(phantom())], **ABOUT).PatientID == "PHANTOM-0001"
+
+
+def test_an_old_highdicom_is_named_as_the_cause(tmp_path, monkeypatch):
+    monkeypatch.setattr("highdicom.__version__", "0.27.0")
+    with pytest.raises(UserError, match="needs highdicom 0.28"):
+        written(tmp_path, image())
 
 
 def test_refusals(tmp_path):

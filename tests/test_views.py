@@ -5,7 +5,7 @@ from pydicom import Dataset
 
 from rrg.errors import UserError
 from rrg.images import Preprocessing
-from rrg.views import read_views
+from rrg.views import frontal_first, read_views
 
 AS_IS = Preprocessing(size=32)
 FRONT = phantom(32, 32)
@@ -90,3 +90,11 @@ def test_a_names_case_and_gaps_in_a_header_make_no_other_patient():
 def test_refusals(sources, reason):
     with pytest.raises(UserError, match=reason):
         read_views(sources, 2, AS_IS)
+
+
+@pytest.mark.parametrize(
+    "views, order",
+    [("LL,PA", "ba"), ("AP,AP,Lateral", "acb"), ("LATERAL,", "ba"), (",PA", "ba"), (",", "ab"), ("AP,PA", "ba")],
+)
+def test_frontal_first(views, order):
+    assert frontal_first(list(zip("abc", views.split(","), strict=False))) == tuple(order)

@@ -5,13 +5,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from rrg import dicom
 from rrg.data.studies import Study
 from rrg.errors import UserError, log
+from rrg.header import Header, read_header, refusal, text
 from rrg.images import SIGNATURE_BYTES, image_format
-from rrg.views import Projection, projection
+from rrg.views import projection, ranked
 
 # A file named like this is taken whatever it holds, so that a corrupt one gives an error and does not vanish.
 IMAGE_SUFFIXES = {".dcm", ".dicom", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".jp2", ".webp"}
@@ -20,22 +20,12 @@ DICOMDIR = "1.2.840.10008.1.3.10"
 SURPLUS = "image(s) that are not the chosen views of their study"
 
 
-class Candidate(NamedTuple):
-    """One DICOM image of a study. The best sorts first."""
-
-    doubt: int  # 0 for a chest radiograph, 1 if it draws a warning, 2 if it will be refused
-    projection: Projection
-    not_pa: bool
-    age: float  # a retake is younger than the image that it replaces
-    path: str
-
-
 def find_studies(folder: Path, views: int) -> Iterator[Study]:
     """Plain images come as they are met. DICOM studies come last, as their files may lie anywhere."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     skipped: Counter[str] = Counter()
-    by_uid: dict[str, list[Candidate]] = defaultdict(list)
+    by_uid: dict[str, dict[str, Header]] = defaultdict(dict)
     found = False
     for directory, files in walk(folder, skipped):
         loose = []
@@ -43,8 +33,8 @@ def find_studies(folder: Path, views: int) -> Iterator[Study]:
             match identify(path):
                 case None:
                     skipped["file(s) that are not images"] += 1
-                case (uid, candidate):
-                    by_uid[uid].append(candidate)
+                case Header() as header:
+                    by_uid[header.StudyInstanceUID][str(path)] = header
                 case _:
                     loose.append(path)
         for name, paths in group_by_name(loose, views, directory == folder).items():
@@ -54,7 +44,7 @@ def find_studies(folder: Path, views: int) -> Iterator[Study]:
     for uid, candidates in by_uid.items():
         chosen = choose(candidates, views)
         skipped[SURPLUS] += len(candidates) - len(chosen)
-        yield Study(uid, tuple(candidate.path for candidate in chosen), "")
+        yield Study(uid, chosen, "")
     for what, count in (+skipped).items():
         log.warning("skipped %d %s", count, what)
     if not found and not by_uid:
@@ -77,8 +67,8 @@ def walk(folder: Path, skipped: Counter[str]) -> Iterator[tuple[Path, list[Path]
         yield directory, [directory / name for name in sorted(names) if not name.startswith(".")]
 
 
-def identify(path: Path) -> tuple[str, Candidate] | Path | None:
-    """A DICOM image with its study's UID, or the path of any other image, or None for what is not an image."""
+def identify(path: Path) -> Header | Path | None:
+    """The header of a DICOM image in a study, or the path of any other image, or None for what is not an image."""
     named_as_image = path if path.suffix.lower() in IMAGE_SUFFIXES else None
     try:
         if not path.is_file():
@@ -89,19 +79,12 @@ def identify(path: Path) -> tuple[str, Candidate] | Path | None:
             if kind != "DICOM":
                 return path if kind else named_as_image
             file.seek(0)
-            header = dicom.read_dataset(file, header_only=True)
-        if "Rows" not in header:
-            sop_class = dicom.text(header, "SOPClassUID") or dicom.text(header.file_meta, "MediaStorageSOPClassUID")
-            return None if is_not_an_image(sop_class) else path
-        uid = dicom.text(header, "StudyInstanceUID")
-        try:
-            doubt = 1 if dicom.check_header(header) else 0
-        except UserError:
-            doubt = 2
-        taken = dicom.text(header, "AcquisitionDate") + dicom.text(header, "AcquisitionTime")[:6].ljust(6, "0")
-        age = -int(taken) if re.fullmatch("[0-9]{6,14}", taken) else 0
-        candidate = Candidate(doubt, projection(header), dicom.text(header, "ViewPosition") != "PA", age, str(path))
-        return (uid, candidate) if uid else path
+            dataset = dicom.read_dataset(file, header_only=True)
+        header = read_header(dataset)
+        if header.Rows:
+            return header if header.StudyInstanceUID else path
+        sop_class = header.SOPClassUID or text(dataset.file_meta, "MediaStorageSOPClassUID")
+        return None if is_not_an_image(sop_class) else path
     except (OSError, UserError):
         return path  # reading it for inference gives the reason
 
@@ -127,10 +110,9 @@ def group_by_name(paths: list[Path], views: int, at_top: bool) -> dict[str, list
     return groups
 
 
-def choose(candidates: list[Candidate], views: int) -> list[Candidate]:
+def choose(headers: dict[str, Header], views: int) -> tuple[str, ...]:
     """The best frontal view, and the best lateral one. A study with nothing usable keeps one file, for the error."""
-    first, *others = sorted(candidates)
-    others = [other for other in others if other.doubt < 2]
-    # The second view is the one most unlike the first.
-    others.sort(key=lambda other: (other.doubt, -abs(other.projection - first.projection)))
-    return sorted([first, *others[: views - 1]], key=lambda candidate: candidate.projection)
+    paths = sorted(headers)
+    best, *others = (paths[index] for index in ranked([headers[path] for path in paths]))
+    usable = [best, *(path for path in others if not refusal(headers[path]))]
+    return tuple(sorted(usable[:views], key=lambda path: projection(headers[path])))

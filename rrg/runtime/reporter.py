@@ -1,9 +1,10 @@
 """Images and a preference in, a draft report out."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from rrg.runtime import exported
 from rrg.runtime.runner import Runner
 from rrg.search import Hypothesis
 from rrg.text import Vocabulary, mentions_prior_study, readable
+from rrg.threads import read_ahead
 from rrg.views import Views, read_views
 
 SYNTHETIC = "this model was trained on synthetic drawings: its text means nothing on a real image"
@@ -33,6 +35,14 @@ class Report:
     warnings: tuple[str, ...]
     tokens: tuple[int, ...]
     model: dict[str, str]  # id and hash
+
+
+@dataclass(frozen=True)
+class Result:
+    """One study of a batch."""
+
+    views: Views  # what the model saw
+    reports: list[Report]  # one for each preference
 
 
 class Reporter:
@@ -60,9 +70,9 @@ class Reporter:
                 self._runner = Runner(folder, device, threads)
             finally:  # a wrong checksum is the better explanation of a graph that does not load
                 self._model = {"id": self._description.id, "hash": checked.result()}
-        self._caveats = (SYNTHETIC,) * self._description.synthetic
+        self.caveats = [SYNTHETIC] if self._description.synthetic else []  # the warnings that every report carries
         if self._description.training["stage"] != "rl":
-            self._caveats += (UNSTEERED,)
+            self.caveats.append(UNSTEERED)
 
     @property
     def objectives(self) -> tuple[str, ...]:
@@ -83,6 +93,25 @@ class Reporter:
         weights = parse_all(prefs, self.objectives)
         return self._draft([self._read(images)], weights)[0]
 
+    def batch(
+        self, studies: Iterable[Source | Sequence[Source] | Views], prefs: Sequence[Preference] = (), size: int = 8
+    ) -> Iterator[Result | UserError]:
+        """Each study's result, or the error that refused it, in order. `size` studies are decoded together."""
+        weights = parse_all(prefs, self.objectives)
+
+        def read(study: Source | Sequence[Source] | Views) -> Views | UserError:
+            try:
+                return study if isinstance(study, Views) else self._read(study)
+            except UserError as error:
+                return error
+
+        stream = read_ahead(read, studies)
+        while group := list(islice(stream, size)):
+            readable = [views for views in group if isinstance(views, Views)]
+            drafts = iter(self._draft(readable, weights) if readable else [])
+            for views in group:
+                yield Result(views, next(drafts)) if isinstance(views, Views) else views
+
     def _read(self, images: Source | Sequence[Source]) -> Views:
         sources: Sequence[Any] = images if isinstance(images, list | tuple) else [images]
         return read_views(sources, self._description.views, self._description.preprocessing)
@@ -97,7 +126,7 @@ class Reporter:
 
     def _report(self, study: Views, hypothesis: Hypothesis, weights: tuple[float, ...]) -> Report:
         text = readable(self._vocabulary.decode(hypothesis.ids))
-        warnings = [*self._caveats, *study.warnings]
+        warnings = [*self.caveats, *study.warnings]
         if not text:
             warnings.append("the model wrote nothing")
         if not hypothesis.finished:

@@ -37,7 +37,7 @@ def records(result):
 def test_json_has_a_record_for_each_preference(model, images):
     result = succeed(infer, f"{images[0]} --pref 1,0 --pref f1=3,bleu1=1 --format json")
     first, second = records(result)
-    assert first.keys() == {"id", "images", "report", "preference", "score", "warnings", "tokens", "model"}
+    assert first.keys() == {"id", "images", "report", "preference", "score", "warnings", "tokens", "model", "version"}
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
     assert "unverified draft" in result.stderr and "sums to 4" in result.stderr
