@@ -4,14 +4,14 @@ There are no IDF weights, which would tie a report's score to the rest of its ba
 """
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoTokenizer, logging
+from transformers import AutoModel, AutoTokenizer
 
 from rrg.errors import UserError, first_line
+from rrg.weights import quiet_transformers
 
 MODEL = "distilbert/distilroberta-base"
 LAYERS = 5
@@ -23,7 +23,7 @@ class BertScore:
     def __init__(self, device: str = "cpu") -> None:
         name = os.environ.get("MPO_BERTSCORE") or MODEL
         try:
-            with _quiet_transformers():
+            with quiet_transformers():
                 self._tokenizer = AutoTokenizer.from_pretrained(name, add_prefix_space=True)
                 self._model, report = AutoModel.from_pretrained(name, add_pooling_layer=False, output_loading_info=True)
             if report["missing_keys"]:  # transformers fills them with random numbers
@@ -61,14 +61,3 @@ def _f1(hypothesis: np.ndarray, reference: np.ndarray) -> float:
     similarity = hypothesis @ reference.T
     precision, recall = similarity[1:-1].max(axis=1).mean(), similarity[:, 1:-1].max(axis=0).mean()
     return float(2 * precision * recall / (precision + recall))
-
-
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """Hides the table of the language-model head's unused tensors."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
