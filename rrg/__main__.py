@@ -8,6 +8,7 @@ from rrg import __version__
 from rrg.cli import SCRIPTS, Command, one_line_errors
 from rrg.errors import UserError
 
+EXTRAS = dict.fromkeys(("jinja2", "markupsafe", "matplotlib", "moocore", "scipy"), "evaluate") | {"onnxruntime": "cpu"}
 USAGE = f"usage: mpo {{{'|'.join(SCRIPTS)}}} [--help | ARGUMENTS], or mpo --version"
 
 
@@ -25,7 +26,8 @@ def main() -> None:
         try:
             runpy.run_path(str(folder / f"{name}.py"), run_name="__main__")
         except ModuleNotFoundError as error:
-            raise UserError(f"mpo {name} needs {error.name}; install the extra mpo-rrg[train]") from error
+            extra = EXTRAS.get(error.name or "", "train")
+            raise UserError(f"mpo {name} needs {error.name}; install the extra mpo-rrg[{extra}]") from error
 
 
 if __name__ == "__main__":

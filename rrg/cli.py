@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import click
+from tqdm import tqdm
 
 from rrg.errors import UserError, log
 from rrg.limits import MAX_BEAM
@@ -73,10 +74,7 @@ class _Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         line = ("warning: " if record.levelno >= logging.WARNING else "") + _as_typed(record.getMessage())
-        if "tqdm" in sys.modules:
-            sys.modules["tqdm"].tqdm.write(line, file=sys.stderr)
-        else:
-            print(line, file=sys.stderr)
+        tqdm.write(line, file=sys.stderr)
 
 
 def _as_typed(text: str) -> str:
