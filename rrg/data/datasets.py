@@ -12,10 +12,11 @@ from typing import Any
 
 from rrg.data import iu, mimic
 from rrg.data.sections import SECTIONS, parse, select
-from rrg.data.studies import Dataset, Study, empty_splits, frontal_first, known_split, seeded_split, split_name, usable
+from rrg.data.studies import Dataset, Study, empty_splits, known_split, seeded_split, split_name, usable
 from rrg.data.synthetic import MARKER, generate
 from rrg.data.tables import Columns, Row, json_row, read_json, read_rows
 from rrg.errors import UserError, log
+from rrg.views import frontal_first
 
 IMAGE_COLUMNS: Columns = {
     "image0": ("image_path0",),

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from rrg.data.download import IU_IMAGES, IU_REPORTS, members, unpack
 from rrg.data.sections import select
-from rrg.data.studies import Dataset, Study, frontal_first, seeded_split
+from rrg.data.studies import Dataset, Study, seeded_split
 from rrg.data.tables import read_rows
 from rrg.errors import UserError, first_line, log
+from rrg.views import frontal_first
 
 NLM_REPORTS = ("ecgen-radiology", "NLMCXR_reports/ecgen-radiology", IU_REPORTS)
 KAGGLE_REPORTS = "indiana_reports.csv"

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +18,6 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "development"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_FRONTAL = re.compile(r"\b(?:pa|ap|frontal|postero\W?anterior|antero\W?posterior)\b", re.IGNORECASE)
-_LATERAL = re.compile(r"\b(?:ll|rl|lat|lateral)\b", re.IGNORECASE)
 _MISSING = "image file missing"
 
 
@@ -55,17 +52,6 @@ def split_name(text: str, where: str) -> str:
     if split := known_split(text):
         return split
     raise UserError(f"{where}: the split is {text[:40]!r}; write train, val or test")
-
-
-def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
-    """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
-    if len(images) < 2:
-        return tuple(path for path, _ in images)
-    frontal = [path for path, view in images if _FRONTAL.search(view)]
-    lateral = [path for path, view in images if _LATERAL.search(view) and path not in frontal]
-    unknown = [path for path, _ in images if path not in frontal and path not in lateral]
-    likely_frontal = frontal + unknown
-    return (*likely_frontal[:1], *lateral[:1], *likely_frontal[1:], *lateral[1:])
 
 
 def seeded_split(studies: Sequence[Study]) -> dict[str, list[Study]]:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rrg.data.studies import Dataset, Study, frontal_first, seeded_split, usable
+from rrg.data.studies import Dataset, Study, seeded_split, usable
 from rrg.errors import UserError
 from rrg.limits import MAX_REPORT_CHARS
 
@@ -28,20 +28,6 @@ def test_split_keeps_patients_whole_in_any_order(patients):
     assert sum(map(len, splits.values())) == len(studies)
     homes = Counter(patient for split in splits.values() for patient in {int(study.patient) for study in split})
     assert set(homes.values()) == {1}
-
-
-@pytest.mark.parametrize(
-    ("views", "order"),
-    [
-        (["LL", "PA"], "ba"),
-        (["AP", "AP", "Lateral"], "acb"),
-        (["LATERAL", ""], "ba"),
-        (["", "PA"], "ba"),
-        (["", ""], "ab"),
-    ],
-)
-def test_frontal_first(views, order):
-    assert frontal_first(list(zip("abc", views, strict=False))) == tuple(order)
 
 
 @pytest.fixture
