@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rrg.backbones import Architecture, build_backbone, current_names, lasting_names, run_backbone
 from rrg.checkpoints import CHECKPOINT_FORMAT, read_checkpoint, write_tensors
 from rrg.errors import UserError, first_line
 from rrg.files import with_tuples
@@ -38,7 +39,7 @@ class Config:
     max_length: int = 60
     preprocessing: Preprocessing = Preprocessing()
     views: int = 1
-    backbone: str | dict[str, Any] = "resnet101"  # a torchvision ResNet, or the config of a transformers encoder
+    backbone: Architecture = "resnet101"
     width: int = 512
     layers: int = 3
     heads: int = 8
@@ -48,9 +49,9 @@ class Config:
     fusion: str = "pvf"
     alpha: float = 3.0
     modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
-    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
     findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
     threshold: float = 0.2  # the probability from which a finding is prompted, at the corner of f1 or recall
+    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
     prompt_sharpness: float = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
     prompt_gain: float = 4.0  # with less, beam search passes over the prompt and writes the commonest report
 
@@ -105,10 +106,7 @@ class VisualExtractor(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.is_resnet = isinstance(config.backbone, str)
-        self.network, self.channels = (
-            _resnet(config.backbone) if isinstance(config.backbone, str) else _vit(config.backbone)
-        )
+        self.network, self.channels = build_backbone(config.backbone, config.preprocessing.size)
         self.register_buffer("mean", 255 * torch.tensor(config.preprocessing.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(config.preprocessing.std).view(3, 1, 1), persistent=False)
 
@@ -116,31 +114,8 @@ class VisualExtractor(nn.Module):
         x = (pixels.flatten(0, 1)[:, None].float() - self.mean) / self.std  # [B*V, 3, size, size]
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=torch.channels_last)
-        x = self.network(x) if self.is_resnet else self.network(pixel_values=x).last_hidden_state
-        if x.ndim == 4:
-            x = x.flatten(2).transpose(1, 2)
+        x = run_backbone(self.network, x, prefix_tokens=True).flatten(2).transpose(1, 2)
         return x.unflatten(0, (-1, pixels.shape[1])).flatten(1, 2)
-
-
-def _resnet(name: str) -> tuple[nn.Module, int]:
-    from torchvision.models import get_model, resnet
-
-    if name == "resnet10":  # for demonstrations and tests
-        whole = resnet.ResNet(resnet.BasicBlock, [1, 1, 1, 1])
-    else:
-        whole = get_model(name, zero_init_residual=True)
-    network = nn.Sequential()
-    for part, module in list(whole.named_children())[:-2]:
-        network.add_module(part, module)
-    return network, whole.fc.in_features
-
-
-def _vit(settings: dict[str, Any]) -> tuple[nn.Module, int]:
-    from transformers import AutoConfig, AutoModel
-
-    config = AutoConfig.for_model(**settings)
-    channels = config.hidden_sizes[-1] if hasattr(config, "hidden_sizes") else config.hidden_size
-    return AutoModel.from_config(config, dtype=torch.float32), channels
 
 
 def sinusoids(length: int, width: int) -> Tensor:
@@ -450,7 +425,7 @@ class MPO(nn.Module):
 
     def save(self, path: str | Path) -> None:
         description = {"format": CHECKPOINT_FORMAT, "config": asdict(self.config), "origin": self.origin}
-        write_tensors(Path(path), self.state_dict(), description)
+        write_tensors(Path(path), lasting_names(self.extractor.network, self.state_dict()), description)
 
     @classmethod
     def load(cls, path: str | Path) -> "MPO":
@@ -460,7 +435,7 @@ class MPO(nn.Module):
             fields = with_tuples(description["config"])
             fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
             model = cls(Config(**fields), description["origin"])
-            model.load_state_dict(tensors)
+            model.load_state_dict(current_names(model.extractor.network, tensors))
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"{path} is not a whole model checkpoint: {first_line(error)}") from error
         return model.eval()

@@ -34,8 +34,7 @@ def main(device: str, **given: Any) -> None:
         run_stage(ranks, **{name: value for name, value in given.items() if value is not None})
 
 
-if __name__ == "__main__":
-    main.check_arguments()
+main.check_arguments()  # answers --help before PyTorch is imported
 
 import time
 from contextlib import closing, nullcontext

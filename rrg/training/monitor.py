@@ -47,7 +47,7 @@ class Monitor:
         self._write("val", step, values)
         left = tqdm.format_interval((time.monotonic() - self.began) / (step - self.start) * (self.steps - step))
         scores = ", ".join(f"{name} {value:.4f}" for name, value in values.items())
-        log.info("step %d of %d, %s left; validation: %s%s", step, self.steps, left, scores, " (best)" * best)
+        log.info("step %d of %d, %s left; validation: %s%s", step, self.steps, left, scores, " (best)" if best else "")
 
     def close(self) -> None:
         if self.writes:

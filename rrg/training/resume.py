@@ -9,9 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor, nn, optim
+import torch
+from torch import Tensor, optim
 
+from rrg.backbones import current_names, lasting_names
 from rrg.checkpoints import read_tensors, write_tensors
 from rrg.data.studies import Study
 from rrg.errors import UserError
@@ -25,15 +28,22 @@ def fingerprint(studies: Iterable[Study]) -> str:
     return digest.hexdigest()
 
 
-def save_state(path: Path, model: nn.Module, optimizer: optim.Optimizer, step: int, data: str) -> None:
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def save_state(path: Path, model: Any, optimizer: optim.Optimizer, step: int, data: str) -> None:
     """`data` is the fingerprint of the studies that the updates so far were drawn from."""
-    tensors = {f"model/{name}": tensor for name, tensor in model.state_dict().items()}
+    parts: dict[str, dict[str, Tensor]] = defaultdict(dict, model=model.state_dict())
     for name, parameter in model.named_parameters():
-        tensors |= {f"{moment}/{name}": value for moment, value in optimizer.state.get(parameter, {}).items()}
+        for part, value in optimizer.state.get(parameter, {}).items():
+            parts[part][name] = value
+    for part in ("model", *MOMENTS):
+        parts[part] = lasting_names(model.extractor.network, parts[part])
+    tensors = {f"{part}/{name}": tensor for part in parts for name, tensor in parts[part].items()}
     write_tensors(path, tensors, {"format": RUN_FORMAT, "step": step, "data": data})
 
 
-def load_state(path: Path, model: nn.Module, optimizer: optim.Optimizer, data: str) -> int:
+def load_state(path: Path, model: Any, optimizer: optim.Optimizer, data: str) -> int:
     """Restore both, and return the number of updates done."""
     tensors, description = read_tensors(path, RUN_FORMAT)
     if description["data"] != data:
@@ -42,19 +52,16 @@ def load_state(path: Path, model: nn.Module, optimizer: optim.Optimizer, data: s
     for key, tensor in tensors.items():
         part, _, name = key.partition("/")
         parts[part][name] = tensor
-    model.load_state_dict(parts.pop("model"))
+    for part in ("model", *MOMENTS):
+        parts[part] = current_names(model.extractor.network, parts[part])
+    model.load_state_dict(parts["model"])
 
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    state = optimizer.state_dict()
-    for index, parameter in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-        if names[parameter] in parts["step"]:
-            moments = {moment: part[names[parameter]] for moment, part in parts.items()}
+    for name, parameter in model.named_parameters():
+        if name in parts["exp_avg"]:
             # The fused optimiser walks memory in order, so a moment needs its parameter's layout.
-            state["state"][index] = {
-                moment: value if moment == "step" else parameter.detach().clone().copy_(value)
-                for moment, value in moments.items()
-            }
-    optimizer.load_state_dict(state)
+            state = {moment: torch.empty_like(parameter).copy_(parts[moment][name]) for moment in MOMENTS}
+            steps = parts["step"].get(name, torch.tensor(float(description["step"])))
+            optimizer.state[parameter] = state | {"step": steps.to(parameter.device)}
     return description["step"]
 
 

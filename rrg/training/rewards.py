@@ -1,16 +1,15 @@
 """The reward vector r(Y) of Eq. 10: one number for each objective of each sampled report."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
 from rrg.metrics.clinical import example_scores, positives
+from rrg.metrics.flaws import flaws
 from rrg.metrics.labelers import load_labeler
 from rrg.metrics.objectives import BLEU_ORDERS, CLINICAL, TEXT, external_reward, parse_objectives
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
-from rrg.rules import contradictions
 from rrg.text import END, Vocabulary, sentences
 from rrg.training.settings import Settings
 
@@ -80,12 +79,8 @@ class Rewards:
 
     def _flaws(self, tokens: Tokens, ended: bool) -> float:
         """What no reader wants at any preference, and no metric minds."""
-        found = sentences(tokens)
-        repeated = len(found) - len(set(found))
-        unfinished = not (ended and found and tokens[-1] == ".")
-        empty = sum(pair == (".", ".") for pair in pairwise([".", *tokens]))
         strange = sum(phrase not in self._phrases for phrase in _phrases(tokens))
-        return repeated + unfinished + empty + contradictions(" ".join(tokens)) + STRANGE_PHRASE * strange
+        return sum(flaws(tokens, cut=not ended)) + STRANGE_PHRASE * strange
 
 
 def _phrases(tokens: Tokens) -> Iterator[tuple[str, ...]]:
