@@ -11,10 +11,11 @@ from rrg.files import read_versioned_json, sha256, with_tuples, write_text
 from rrg.images import Preprocessing
 
 EXPORT_FORMAT = 1
-ENCODER, DECODER, WHOLE = "encoder.onnx", "decoder.onnx", "report.onnx"
+ENCODER, DECODER, WHOLE, PREPROCESS = "encoder.onnx", "decoder.onnx", "report.onnx", "preprocess.onnx"
 DESCRIPTION, CHECKSUMS, CARD = "model.json", "SHA256SUMS", "MODEL_CARD.md"
 TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED = "test_input.png", "test_pixels.bin", "test_expected.json"
 FILES = (ENCODER, DECODER, WHOLE, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED)
+FINDINGS_OUTPUTS = ("findings", "unfamiliarity")  # last in the encoder and the whole graph, with --findings
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Description:
     synthetic: bool  # trained on drawings, so meaningless on a radiograph
     training: dict[str, Any]
     vocabulary: tuple[str, ...]  # the tokens of ids 1, 2, ...
+    # Release 1 wrote none of the following.
+    observations: tuple[str, ...] = ()  # the columns of the output `findings`, if the graphs have it
+    unfamiliarity_limit: float | None = None  # an image above it is unfamiliar
+    spelling: tuple[str, ...] = ()  # for other hosts: each token as it stands in running text, with its space
+    prior_study: str | None = None  # for other hosts: a regular expression for wording that refers to one
 
     def to_json(self) -> dict[str, Any]:
         return {"format": EXPORT_FORMAT} | asdict(self)

@@ -5,12 +5,13 @@ import io
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from rrg.errors import UserError, first_line, log
-from rrg.runtime.exported import DECODER, ENCODER
+from rrg.runtime.exported import DECODER, ENCODER, FINDINGS_OUTPUTS
 from rrg.search import Hypothesis, beam_search
 from rrg.threads import cores
 
@@ -62,6 +63,15 @@ def _has_driver() -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class Reading:
+    """What the model makes of one study. Only an export with --findings gives the last two."""
+
+    hypotheses: list[Hypothesis]  # one for each preference
+    findings: tuple[float, ...] | None = None  # the probabilities of Description.observations
+    unfamiliarity: float | None = None
+
+
 class Runner:
     """Holds no state of a search, so that threads can share it."""
 
@@ -82,17 +92,29 @@ class Runner:
                 self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
             self.encoder = encoder.result()
 
-    def generate(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[list[Hypothesis]]:
-        """The report of each study [B, V, size, size] at each preference [P, M]."""
-        found: list[list[Hypothesis]] = [[] for _ in pixels]
+    def read(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[Reading]:
+        """Each study [B, V, size, size] at each preference [P, M]."""
         preferences = min(len(weights), MAX_ROWS // beam)
         images = MAX_ROWS // beam // preferences
+        readings = []
         for first in range(0, len(pixels), images):
+            some = pixels[first : first + images]
+            found: list[list[Hypothesis]] = [[] for _ in some]
             for start in range(0, len(weights), preferences):
-                some, at = pixels[first : first + images], weights[start : start + preferences]
-                for index, row in enumerate(beam_search(Stepper(self, some, at), len(some), len(at), beam, max_length)):
-                    found[first + index] += row
-        return found
+                at = weights[start : start + preferences]
+                stepper = Stepper(self, some, at)
+                for row, more in zip(found, beam_search(stepper, len(some), len(at), beam, max_length), strict=True):
+                    row += more
+            if stepper.findings:
+                chances, unfamiliarity = (array.tolist() for array in stepper.findings)
+                readings += map(Reading, found, map(tuple, chances), unfamiliarity)
+            else:
+                readings += map(Reading, found)
+        return readings
+
+    def generate(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[list[Hypothesis]]:
+        """The reports alone, as MPO.generate gives them."""
+        return [reading.hypotheses for reading in self.read(pixels, weights, beam, max_length)]
 
 
 class Stepper:
@@ -106,11 +128,13 @@ class Stepper:
         binding.bind_cpu_input("pixels", pixels)
         binding.bind_cpu_input("preference", preference)
         for name in names:
-            binding.bind_output(name, self.device)
+            binding.bind_output(name, "cpu" if name in FINDINGS_OUTPUTS else self.device)
         runner.encoder.run_with_iobinding(binding)
+        memory = dict(zip(names, binding.get_outputs(), strict=True))
+        self.findings = [_finite(memory.pop(name)) for name in FINDINGS_OUTPUTS if name in memory]
 
         self.binding = self.decoder.io_binding()
-        self._remember(dict(zip(names, binding.get_outputs(), strict=True)))
+        self._remember(memory)
         self.past = [port.name for port in self.decoder.get_inputs() if port.name.startswith("past_")]
         self.present = [name.replace("past_", "present_") for name in self.past]
         keys = self.memory["cross_key_0"]
@@ -131,7 +155,7 @@ class Stepper:
             binding.bind_output(name, self.device)
         self.decoder.run_with_iobinding(binding)
         log_probs, candidates, *self.cache = binding.get_outputs()
-        return log_probs.numpy(), candidates.numpy()
+        return _finite(log_probs), candidates.numpy()
 
     def keep(self, images: np.ndarray) -> None:
         arrays = {name: value.numpy() for name, value in self.memory.items()}
@@ -144,3 +168,10 @@ class Stepper:
 
     def _on_device(self, array: np.ndarray) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_numpy(array, self.device, 0)
+
+
+def _finite(value: ort.OrtValue) -> np.ndarray:
+    array = value.numpy()
+    if not np.isfinite(array).all():
+        raise UserError("the exported model computes NaN or infinity; export a sound checkpoint, in fp32 if need be")
+    return array

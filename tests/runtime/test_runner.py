@@ -1,6 +1,9 @@
 import json
 
+import numpy as np
+import onnx
 import pytest
+from tiny import noise
 
 from rrg import UserError
 from rrg.runtime import runner
@@ -29,3 +32,18 @@ def test_no_run_falls_back_though_onnxruntime_ignores_the_argument(exported, mon
     session = runner.ort.InferenceSession
     monkeypatch.setattr(runner.ort, "InferenceSession", lambda *arguments, **_: session(*arguments))
     assert not runner.Runner(exported[0], "cpu").decoder._enable_fallback
+
+
+@pytest.mark.parametrize("value", [np.nan, 3e38])
+@pytest.mark.parametrize("weight", ["model.decoder.out.bias", "model.decoder.norm.weight", "model.encoder.norm.weight"])
+def test_an_export_that_computes_no_number_is_refused(exported, tmp_path, weight, value):
+    """Release 1 exported such weights."""
+    for name in ("encoder.onnx", "decoder.onnx"):
+        graph = onnx.load(exported[0] / name)
+        for tensor in graph.graph.initializer:
+            if tensor.name == weight:
+                spoilt = value * (-1.0) ** np.arange(tensor.dims[0])
+                tensor.CopyFrom(onnx.numpy_helper.from_array(spoilt.astype(np.float32), weight))
+        onnx.save(graph, tmp_path / name)
+    with pytest.raises(UserError, match="NaN or infinity"):
+        runner.Runner(tmp_path, "cpu").read(noise(2, 2).numpy(), np.eye(2), 3, 9)
