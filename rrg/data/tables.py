@@ -18,7 +18,8 @@ from rrg.errors import UserError, first_line, log
 from rrg.files import atomic
 from rrg.limits import MAX_TABLE_BYTES
 
-Columns = Mapping[str, Sequence[str]]  # a column's name, and the other headers that mean it, best first
+# A column's name, and the other headers that mean it, best first; or as a str, the header that the user gave for it.
+Columns = Mapping[str, tuple[str, ...] | str]
 
 HEADER_SEARCH_LINES = 30
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
@@ -32,12 +33,24 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 class Row(dict[str, str]):
     """Trimmed cells by column name. A column that the file lacks is absent; `where` is for messages."""
 
-    __slots__ = ("where",)
-    where: str
+    __slots__ = ("where", "_headers", "_cells", "_positions")
+
+    def __init__(self, where: str, headers: Sequence[str], cells: Sequence[str], positions: Mapping[str, int]) -> None:
+        super().__init__({name: _cell(cells[position]) for name, position in positions.items()})
+        self.where, self._headers, self._cells, self._positions = where, headers, cells, positions
+
+    def header(self, column: str) -> str:
+        """What the file calls a column."""
+        return self._headers[self._positions[column]].strip()
+
+    def unread(self) -> dict[str, str]:
+        """The cells of the file's other columns, by header."""
+        others = (position for position in range(len(self._headers)) if position not in self._positions.values())
+        return {self._headers[position].strip(): _cell(self._cells[position]) for position in others}
 
 
 class MissingColumn(UserError):
-    """No line of a CSV file names the required columns."""
+    """A table lacks a column that is required, or that the user named."""
 
 
 def read_text(path: Path) -> str:
@@ -71,7 +84,7 @@ def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_e
         raise UserError(f"{path} is empty")
     if re.match(r"\s*\{ *\n", text):
         raise UserError(f"{path} is one JSON object; give a list of objects, or one object a line")
-    if re.match(r"\s*\[\s*[{\]]", text):
+    if re.match(r'\s*\[\s*[{\]"]', text):
         for number, record in enumerate(_parse_json(text, str(path)), start=1):
             yield json_row(record, columns, required, f"{path}, record {number}")
     elif re.match(r"\s*\{", text):
@@ -81,6 +94,15 @@ def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_e
                 yield json_row(_parse_json(line.lstrip("\ufeff"), where), columns, required, where)
     else:
         yield from (row for row in _csv_rows(path, text, columns, required) if row or keep_empty)
+
+
+def has_columns(path: Path, headers: Sequence[str]) -> bool:
+    """False for a file that is no table, too."""
+    try:
+        next(read_rows(path, {header: header for header in headers}), None)
+    except UserError:
+        return False
+    return True
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -133,7 +155,7 @@ def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
     names = [plain_name(cell) for cell in header]
     found = {}
     for column, aliases in columns.items():
-        for alias in map(plain_name, (column, *aliases)):
+        for alias in map(plain_name, [aliases] if isinstance(aliases, str) else [column, *aliases]):
             if alias in names:
                 found[column] = names.index(alias)
                 break
@@ -142,6 +164,9 @@ def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
 
 def _lacking(columns: Columns, required: Sequence[str], found: Mapping[str, int]) -> str | None:
     """What is wrong with a header, if anything."""
+    for name, header in columns.items():
+        if isinstance(header, str) and name not in found:
+            return f"has no column named {header!r}; give the name as its header has it"
     if found and all(name in found for name in required):
         return None
     name = next((name for name in required if name not in found), next(iter(columns)))
@@ -154,6 +179,7 @@ def _find_header(path: Path, head: list[str], columns: Columns, required: Sequen
     candidates = [
         (number, delimiter, next(csv.reader([line[:50_000]], delimiter=delimiter, skipinitialspace=True), []))
         for number, line in enumerate(head)
+        if number == 0 or not line.rstrip().endswith(":")  # as "FINDINGS:" within a report does
         for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|")
     ]
 
@@ -177,7 +203,7 @@ def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) 
     lines = io.StringIO(text)
     head = list(islice(lines, HEADER_SEARCH_LINES))
     number, delimiter, header = _find_header(path, head, columns, required)
-    positions = _positions(header, columns).items()
+    positions = _positions(header, columns)
     reader = csv.reader(chain(head[number + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     while True:
         where = f"{path}, line {number + reader.line_num + 2}"
@@ -194,9 +220,7 @@ def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) 
         if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{where} has more cells than the header; put text that holds {delimiter!r} in quotes")
         cells += [""] * (len(header) - len(cells))
-        row = Row({name: _cell(cells[position]) for name, position in positions} if any(map(str.strip, cells)) else {})
-        row.where = where
-        yield row
+        yield Row(where, header, cells, positions if any(map(str.strip, cells)) else {})
 
 
 def _cell(text: str) -> str:
@@ -213,16 +237,13 @@ def json_row(record: object, columns: Columns, required: Sequence[str], where: s
         raise UserError(f"{where} must be a JSON object with named fields")
     found = _positions(list(record), columns)
     if fault := _lacking(columns, required, found):
-        raise UserError(f"{where} {fault}")
-    values = list(record.values())
-    row = Row({name: _json_cell(values[position]) for name, position in found.items()})
-    row.where = where
-    return row
+        raise MissingColumn(f"{where} {fault}")
+    return Row(where, list(record), list(map(_json_cell, record.values())), found)
 
 
 def _json_cell(value: object) -> str:
     if value is None or isinstance(value, str):
-        return tidy(value or "")
+        return value or ""
     return json.dumps(value, ensure_ascii=False)
 
 

@@ -1,181 +1,238 @@
 """Pair a file of generated reports with a file of references, by id or by position, and never by luck."""
 
-import csv
-import io
 import re
-from dataclasses import dataclass
-from itertools import compress, pairwise
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
-from rrg.data.datasets import IMAGE_COLUMNS, MANIFEST_COLUMNS, study_id, whole_report
+from rrg.data.manifests import ID_HEADER, chosen_report
+from rrg.data.naming import USUAL, Naming
 from rrg.data.studies import first_few
-from rrg.data.tables import Columns, MissingColumn, Row, read_rows, read_text, tidy
+from rrg.data.tables import Row, has_columns, plain_name
 from rrg.errors import UserError, log
-from rrg.limits import MAX_REPORT_CHARS
+from rrg.evaluation.report_files import PREDICTIONS, REFERENCES, Key, Reports, read_reports
 
-_SHARED: Columns = {
-    "report": ("reports", "report_text", "text"),
-    "findings": (),
-    "impression": (),
-    "study_id": (*MANIFEST_COLUMNS["study_id"], "dicom_id", "image_id"),
-    "id": (),
-    **IMAGE_COLUMNS,
-}
-# A side's own column wins over `report`, so that one file with both sides' columns can be given twice.
-_PREDICTIONS: Columns = {
-    **_SHARED,
-    "own": ("prediction", "predictions", "pred", "predicted_report", "generated", "generated_report", "hypothesis"),
-    "error": (),
-    "preference": (),
-}
-_REFERENCES: Columns = {
-    **_SHARED,
-    "own": ("reference", "references", "ref", "reference_report", "ground_truth", "gt", "target"),
-}
-_TEXT_COLUMNS = {"own", "report", "findings", "impression", "error"}
-_ID_BESIDE_TEXT = re.compile(r"^[^\s,;|]*[,;|]|\t|[,;|][^\s,;|]*$")
+_HEADING_WORDS = {"finding", "findings", "impression", "impressions", "conclusion", "conclusions", "and"}
 
 
-@dataclass
-class _Reports:
-    texts: list[str]
-    ids: list[str] | None = None
+@dataclass(frozen=True)
+class Pairs:
+    """In the predictions' order. Without ids, the ids are line numbers."""
+
+    ids: list[str]
+    predictions: list[str]
+    references: list[str]
+    preferences: list[str]  # as the file has them where it has several for each study, else empty strings
+    reading: str = ""  # which columns were taken, and how they were paired
+    warnings: list[str] = field(default_factory=list)
+
+    def by_preference(self) -> dict[str, tuple[list[str], list[str], list[str]]]:
+        """Each preference's ids, predictions and references, all in the same order."""
+        row_of = {key: row for row, key in enumerate(zip(self.preferences, self.ids, strict=True))}
+        ids = list(dict.fromkeys(self.ids))
+        found = {}
+        for preference in dict.fromkeys(self.preferences):
+            rows = [row_of[preference, key] for key in ids]
+            found[preference] = (ids, [self.predictions[row] for row in rows], [self.references[row] for row in rows])
+        return found
+
+    def __iter__(self) -> Iterator[list[str]]:
+        return iter((self.ids, self.predictions, self.references))
 
 
-def align(predictions: Path, references: Path) -> tuple[list[str], list[str], list[str]]:
-    """Ids, predictions and references, in the predictions' order. Without ids, the ids are line numbers."""
-    made, wanted = _read(predictions, _PREDICTIONS), _read(references, _REFERENCES)
-    ours = made if isinstance(made, _Reports) else _predictions(predictions, made)
-    theirs = wanted if isinstance(wanted, _Reports) else _references(wanted, set(ours.ids or ()))
-    for path, reports in ((predictions, ours), (references, theirs)):
-        _check(path, reports)
+def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
+    """Read both files and pair their reports. The reading taken and its warnings are logged, and returned too."""
+    if naming.id_column and not any(has_columns(path, [naming.id_column]) for path in (predictions, references)):
+        raise UserError(f"neither {predictions} nor {references} has a column named {naming.id_column!r}")
+    ours, theirs = read_reports(predictions, PREDICTIONS, naming), read_reports(references, REFERENCES, naming)
+    keys = _choose_keys(ours, theirs, named=bool(naming.id_column))
+    pairs = _by_id(ours, theirs, *keys) if keys else _by_position(ours, theirs)
 
-    if ours.ids and theirs.ids:
-        return ours.ids, ours.texts, _by_id(ours.ids, dict(zip(theirs.ids, theirs.texts, strict=True)), references)
-    if len(ours.texts) != len(theirs.texts):
-        raise UserError(
-            f"{predictions} has {len(ours.texts):,} reports but {references} has {len(theirs.texts):,}; "
-            "give each the same studies in the same order, or give both an id column"
+    warnings = [*ours.warnings, *theirs.warnings, *pairs.warnings, *_check_sides(pairs, ours, theirs)]
+    if whole := sum(map(_holds_other_sections, pairs.predictions + pairs.references)):
+        warnings.append(f"only findings and impression are scored, though {whole:,} reports have other sections too")
+        pairs = replace(
+            pairs, predictions=list(map(_body, pairs.predictions)), references=list(map(_body, pairs.references))
         )
-    if ours.ids or theirs.ids:
-        log.warning("%s has no ids, so reports are paired by position", references if ours.ids else predictions)
-    numbers = [str(number) for number in range(1, len(ours.texts) + 1)]
-    return ours.ids or theirs.ids or numbers, ours.texts, theirs.texts
+    for path, texts in ((predictions, pairs.predictions), (references, pairs.references)):
+        if empty := sum(not text.strip() for text in texts):
+            warnings.append(f"{path}: {empty} of {len(texts)} reports are empty, and are scored as such")
+
+    reading = f"the {ours.taken} of {predictions} against the {theirs.taken} of {references}, {pairs.reading}"
+    log.info("scoring %s", reading)
+    warnings = list(dict.fromkeys(warnings))
+    for warning in warnings:
+        log.warning("%s", warning)
+    return replace(pairs, reading=reading, warnings=warnings)
 
 
-def _read(path: Path, columns: Columns) -> _Reports | list[Row]:
-    """Rows if they have ids, else just the texts."""
-    if path.name.lower().endswith((".txt", ".txt.gz")):
-        text = read_text(path)
-        return _Reports([tidy(line) for line in text.removesuffix("\n").split("\n")] if text else [])
-    try:
-        rows = list(read_rows(path, columns, keep_empty=True))
-    except MissingColumn:
-        return _Reports(_headerless(path))
-    if any(rows) and not any(_TEXT_COLUMNS & row.keys() for row in rows):
-        raise UserError(f"{path} has no column named report (or {columns['own'][0]}); add or rename it")
-    if any(study_id(row) for row in rows):
-        return [row for row in rows if row]
-    _refuse_gaps(path, [bool(row) for row in rows])
-    return _Reports([_text(row) for row in rows if row])
+def _choose_keys(ours: Reports, theirs: Reports, named: bool) -> tuple[Key, Key] | None:
+    """The columns to pair by: the usual ids, or else any two that hold the same values, one for each prediction."""
+    usual = list(product(ours.ids(), theirs.ids()))
+    every = product(ours.ids() + ours.unread(), theirs.ids() + theirs.unread())
+    others = [pair for pair in every if pair not in usual and _tells_apart(pair[0], ours)]
+    others.sort(key=_same_header, reverse=True)
+    declared = ours.has("study_id") and theirs.has("study_id")
+    fitting = [pair for pair in usual if _tells_apart(pair[0], ours) and _shared(pair) == 1]
+    if not declared:
+        fitting += [pair for pair in others if _shared(pair) == 1]
+    if not fitting:  # the likeliest ids, so that the refusal can name those that differ
+        return next(iter(usual or filter(_meant_as_ids, others)), None)
+
+    for rival in [] if named else filter(_same_header, others):
+        if _shared(rival) == 1 and _paired(rival, theirs) != _paired(fitting[0], theirs):
+            raise UserError(
+                f"the columns {fitting[0][0].header!r} and {rival[0].header!r} pair the reports of {ours.path} "
+                "in different ways; name the right one with --id-column"
+            )
+    return fitting[0]
 
 
-def _headerless(path: Path) -> list[str]:
-    """A table of one column and no header, as R2Gen and its heirs write their results."""
-    text = read_text(path)
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
-    unquoted = [re.sub(r'"[^"]*"', "_", line) for line in lines]
-    if sum(bool(_ID_BESIDE_TEXT.search(line)) for line in unquoted) > len(lines) / 2 or lines[0].isidentifier():
-        raise UserError(f"{path} has no header that names a report column; add one such as id,report, or use a .txt")
-    try:
-        rows = list(csv.reader(io.StringIO(text), strict=True))
-    except csv.Error as error:
-        raise UserError(f"{path} has unbalanced quotation marks; for one report a line, use a .txt") from error
-    filled = [cells == [""] or any(map(str.strip, cells)) for cells in rows]  # pandas writes an empty report as ""
-    _refuse_gaps(path, filled)
-    return [tidy(",".join(cells)) for cells in compress(rows, filled)]
+def _tells_apart(key: Key, ours: Reports) -> bool:
+    preferences = [row.get("preference") for row in ours.rows]
+    return all(key.values) and len(set(zip(key.values, preferences, strict=True))) == len(key.values)
 
 
-def _refuse_gaps(path: Path, filled: list[bool]) -> None:
-    """Without ids, an empty row may be an empty report or only a gap, and a wrong guess shifts every later pair."""
-    if any(after and not before for before, after in pairwise(filled)):
-        raise UserError(
-            f"{path} has an empty row after report {filled.index(False)} and no ids; "
-            "delete the row, add an id column, or use a .txt, where a blank line is an empty report"
-        )
+def _same_header(pair: tuple[Key, Key]) -> bool:
+    return plain_name(pair[0].header) == plain_name(pair[1].header)
 
 
-def _text(row: Row) -> str:
-    return row["own"] if "own" in row else whole_report(row)
+def _shared(pair: tuple[Key, Key]) -> float:
+    """The share of their values that both columns have."""
+    ours, theirs = (set(map(_bare, key.values)) for key in pair)
+    return len(ours & theirs) / len(ours | theirs)
 
 
-def _key(row: Row, by_row: bool) -> str:
-    if key := (by_row and row.get("id")) or study_id(row):
-        return key
-    raise UserError(f"{row.where} has no id, though other rows have; fill it in")
+def _meant_as_ids(pair: tuple[Key, Key]) -> bool:
+    header = plain_name(pair[0].header)
+    return _shared(pair) >= 0.5 or (_same_header(pair) and bool(header.endswith("id") or ID_HEADER.fullmatch(header)))
 
 
-def _predictions(path: Path, rows: list[Row]) -> _Reports:
-    found: dict[str, Row] = {}
-    failed: dict[str, str] = {}
-    for row in rows:
-        key = _key(row, by_row=True)
-        if row.get("error") and not _text(row):
-            failed[key] = row["error"]
-        elif key not in found:
-            found[key] = row
-        elif found[key].get("preference") != row.get("preference"):
-            raise UserError(f"{row.where}: study {key!r} has reports at several preferences; score one at a time")
-        else:
-            raise UserError(f"{row.where} repeats the id {key!r}; keep one prediction for each study")
-    if unmade := [key for key in failed if key not in found]:
-        raise UserError(
-            f"{path}: inference failed on {len(unmade):,} of the studies, first on {unmade[0]!r} "
-            f"({' '.join(failed[unmade[0]].split())[:120]}); run them again, or remove them from both files"
-        )
-    return _Reports([_text(row) for row in found.values()], list(found))
-
-
-def _references(rows: list[Row], predicted: set[str]) -> _Reports:
-    """A manifest may spread a study over rows, with its report on one of them or on all."""
-    # Rows with both an id and a study id go by the study, unless the predictions plainly go by the id.
-    by_row = set(map(study_id, rows)) != predicted and {row.get("id") for row in rows} == predicted
-    found: dict[str, str] = {}
-    for row in rows:
-        key, text = _key(row, by_row), _text(row)
-        if text and found.get(key) not in (None, "", text):
-            raise UserError(f"{row.where} gives {key!r} a second, different report; keep one for each study")
-        found[key] = text or found.get(key, "")
-    return _Reports(list(found.values()), list(found))
-
-
-def _check(path: Path, reports: _Reports) -> None:
-    if not reports.texts:
-        raise UserError(f"{path} holds no report")
-    for number, text in enumerate(reports.texts, start=1):
-        if len(text) > MAX_REPORT_CHARS:
-            raise UserError(f"{path}: report {number} is longer than {MAX_REPORT_CHARS:,} characters, the limit")
-    if empty := sum(not text.strip() for text in reports.texts):
-        log.warning("%s: %d of %d reports are empty, and are scored as such", path, empty, len(reports.texts))
-
-
-def _by_id(ids: list[str], references: dict[str, str], path: Path) -> list[str]:
-    if set(ids) == references.keys():
-        return [references[key] for key in ids]
-    # A spreadsheet turns 007 into 7, and pandas 7 into 7.0. That is harmless while no two ids become one.
-    bare = {_bare(key): text for key, text in references.items()}
-    if len(bare) == len(references) == len(ids) and set(map(_bare, ids)) == bare.keys():
-        log.warning("the ids in %s differ from the predictions' only in their zeros; matching them as numbers", path)
-        return [bare[_bare(key)] for key in ids]
-    known = set(ids)
-    strays = {
-        "without a reference": [key for key in ids if key not in references],
-        "without a prediction": [key for key in references if key not in known],
-    }
-    detail = " and ".join(f"{len(keys):,} {what} ({first_few(keys)})" for what, keys in strays.items() if keys)
-    raise UserError(f"the ids in {path} differ from the predictions': {detail}; give both files the same studies")
+def _paired(pair: tuple[Key, Key], theirs: Reports) -> list[str | None]:
+    references = {_bare(key): text for key, text in zip(pair[1].values, theirs.texts, strict=True) if text}
+    return [references.get(_bare(key)) for key in pair[0].values]
 
 
 def _bare(key: str) -> str:
-    match = re.fullmatch(r"(\d+)(?:\.0)?", key)
-    return match[1].lstrip("0") if match else key
+    """A spreadsheet turns 007 into 7, and pandas 7 into 7.0."""
+    match = re.fullmatch(r"0*(\d+)(?:\.0)?", key)
+    return match[1] if match else key
+
+
+def _by_position(ours: Reports, theirs: Reports) -> Pairs:
+    with_ids = next((reports for reports in (ours, theirs) if reports.ids()), None)
+    for reports in (ours, theirs):
+        if reports is not with_ids:
+            reports.refuse_gaps()
+    made = (
+        _predictions(ours, ours.ids()[0])
+        if with_ids is ours
+        else {(str(number), ""): text for number, text in enumerate(ours.texts, start=1)}
+    )
+    wanted = _references(theirs, theirs.ids()[0]) if with_ids is theirs else None
+    references = list(wanted.values()) if wanted else theirs.texts
+    if len(made) != len(references):
+        raise UserError(
+            f"{ours.path} has {len(made):,} reports but {theirs.path} has {len(references):,}; "
+            "give each the same studies in the same order, or give both an id column"
+        )
+    warnings = []
+    if with_ids or (ours.unread() and theirs.unread()):
+        warnings.append("the files share no ids, so reports are paired by position; --id-column names a column of ids")
+    ids = list(wanted) if wanted else [key for key, _ in made]
+    return Pairs(ids, list(made.values()), references, [""] * len(ids), "paired by position", warnings)
+
+
+def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> Pairs:
+    made, wanted = _predictions(ours, our_key), _references(theirs, their_key)
+    ids, preferences = [key for key, _ in made], [preference for _, preference in made]
+    if len(set(ids)) == len(ids):
+        preferences = [""] * len(ids)
+    elif len(set(ids)) * len(set(preferences)) != len(made):
+        raise UserError(f"{ours.path} has several preferences, but not each of them for every study; add the rest")
+    warnings = []
+    if set(ids) != wanted.keys():
+        bare = {_bare(key): text for key, text in wanted.items()}
+        if not (len(bare) == len(wanted) == len(set(ids)) and set(map(_bare, ids)) == bare.keys()):
+            raise _different_ids(theirs.path, their_key.header, list(dict.fromkeys(ids)), list(wanted))
+        warnings.append(
+            f"the ids in {theirs.path} differ from the predictions' only in their zeros; matching them as numbers"
+        )
+        wanted = {key: bare[_bare(key)] for key in ids}
+    reading = "paired by " + " and ".join(dict.fromkeys([repr(our_key.header), repr(their_key.header)]))
+    return Pairs(ids, list(made.values()), [wanted[key] for key in ids], preferences, reading, warnings)
+
+
+def _different_ids(path: Path, header: str, ours: list[str], theirs: list[str]) -> UserError:
+    shared = set(ours) & set(theirs)
+    strays = {
+        "without a reference": [key for key in ours if key not in shared],
+        "without a prediction": [key for key in theirs if key not in shared],
+    }
+    detail = " and ".join(f"{len(keys):,} {what} ({first_few(keys)})" for what, keys in strays.items() if keys)
+    return UserError(
+        f"the ids in column {header!r} of {path} differ from the predictions': {detail}; "
+        "give both files the same studies, or name another column with --id-column"
+    )
+
+
+def _with_ids(reports: Reports, key: Key) -> Iterator[tuple[Row, str, str]]:
+    for row, name, text in zip(reports.rows, key.values, reports.texts, strict=True):
+        if not name:
+            raise UserError(f"{row.where} has no id, though other rows have; fill it in")
+        yield row, name, text
+
+
+def _predictions(ours: Reports, key: Key) -> dict[tuple[str, str], str]:
+    """By id and preference."""
+    found: dict[tuple[str, str], str] = {}
+    failed: dict[str, str] = {}
+    for row, name, text in _with_ids(ours, key):
+        if row.get("error") and not text:
+            failed[name] = row["error"]
+        elif (name, row.get("preference", "")) in found:
+            raise UserError(f"{row.where} repeats the id {name!r}; keep one prediction for each study")
+        else:
+            found[name, row.get("preference", "")] = text
+    made = {name for name, _ in found}
+    if unmade := [name for name in failed if name not in made]:
+        raise UserError(
+            f"{ours.path}: inference failed on {len(unmade):,} of the studies, first on {unmade[0]!r} "
+            f"({' '.join(failed[unmade[0]].split())[:120]}); run them again, or remove them from both files"
+        )
+    return found
+
+
+def _references(theirs: Reports, key: Key) -> dict[str, str]:
+    """By id. A manifest may spread a study over rows, with its report on one of them or on all."""
+    found: dict[str, str] = {}
+    for row, name, text in _with_ids(theirs, key):
+        if text and found.get(name) not in (None, "", text):
+            raise UserError(f"{row.where} gives {name!r} a second, different report; keep one for each study")
+        found[name] = text or found.get(name, "")
+    return found
+
+
+def _check_sides(pairs: Pairs, ours: Reports, theirs: Reports) -> Iterator[str]:
+    """Refuse, or warn, where the column taken for one side may really be the other's."""
+    same = sum(made == wanted for made, wanted in zip(pairs.predictions, pairs.references, strict=True))
+    for reports, side in ((ours, PREDICTIONS), (theirs, REFERENCES)):
+        if not (rivals := ", ".join(map(repr, reports.rival_columns()))):
+            continue
+        remedy = f"{reports.path} also has text in {rivals}; name the right column with {side.flag}"
+        if same > len(pairs.ids) / 2:
+            raise UserError(f"the {reports.taken} would be scored against its own text, and {remedy}")
+        if side is PREDICTIONS:
+            yield f"the {reports.taken} is scored, but {remedy}"
+    if same == len(pairs.ids):
+        yield "every prediction is the same as its reference; check that the two are not one text"
+
+
+def _body(report: str) -> str:
+    return chosen_report({"report": report}, "both")
+
+
+def _holds_other_sections(report: str) -> bool:
+    whole, body = (set(re.findall(r"\w+", text.lower())) for text in (report, _body(report)))
+    return bool(whole - body - _HEADING_WORDS)

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 from rrg.data import datasets
-from rrg.data.datasets import index_dataset, load_dataset, read_image_manifest
+from rrg.data.datasets import index_dataset, load_dataset
+from rrg.data.manifests import is_manifest, read_image_manifest
+from rrg.data.naming import Naming
 from rrg.data.synthetic import generate
 from rrg.errors import UserError
 
@@ -156,6 +158,26 @@ def test_two_views_for_inference(saved, tmp_path, manifest):
     study = next(read_image_manifest(saved("m.csv", manifest)))
     assert (study.id, study.report) == ("f.png", "")
     assert study.images == (str(tmp_path / "f.png"), str(tmp_path / "l.png"))
+
+
+def test_columns_and_image_root_by_name(saved, tmp_path):
+    path = saved("m.csv", "id,Fall,Seite,PA,Befund,findings,sex\n1,F1,b.png,a.png,Clear.,Other.,f\n")
+    naming = Naming("fall", "PA,Seite", "Befund", str(tmp_path / "x"))
+    (study,) = load_dataset("custom", path, views=2, naming=naming, needs=(), group="Sex").splits["train"]
+    assert (study.id, study.report, study.group) == ("F1", "Clear.", "f")
+    assert study.images == (str(tmp_path / "x/a.png"), str(tmp_path / "x/b.png"))
+    with pytest.raises(UserError, match="no column named 'Exam'"):
+        read_image_manifest(path, Naming("Exam", "PA"))
+
+
+def test_a_likely_id_column_is_pointed_out(saved, caplog):
+    read_image_manifest(saved("m.csv", "Exam No,image\n1,a.png\n"))
+    assert "'Exam No' is the study's id, pass --id-column" in caplog.text
+
+
+def test_manifests_are_known_by_name():
+    assert all(is_manifest(Path(name)) for name in ("a.JSON", "a.csv.gz", "a.xlsx"))
+    assert not any(is_manifest(Path(name)) for name in ("a.png", "a.dcm.gz", "IM0001"))
 
 
 def test_inference_refuses_a_row_without_image(saved):

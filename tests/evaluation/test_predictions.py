@@ -1,14 +1,18 @@
 import json
+import re
+from operator import attrgetter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rrg.data.datasets import read_image_manifest
+from rrg.data.manifests import read_image_manifest
+from rrg.data.naming import Naming
 from rrg.errors import UserError
 from rrg.evaluation.predictions import align
 
 REFERENCES = "id,report\n2,Ref two.\n1,Ref one.\n"
+BOTH = "id,report,llm\n1,Ref one.,Made one.\n2,Ref two.,Made two.\n"
 
 
 def lines(*records):
@@ -16,16 +20,21 @@ def lines(*records):
 
 
 @pytest.fixture(scope="module")
-def aligned(tmp_path_factory):
+def paired(tmp_path_factory):
     folder = tmp_path_factory.mktemp("predictions")
 
-    def run(predictions, references, suffixes=("csv", "csv")):
+    def run(predictions, references, suffixes=("csv", "csv"), **names):
         paths = [folder / f"{name}.{suffix}" for name, suffix in zip(("made", "wanted"), suffixes, strict=True)]
         for path, text in zip(paths, (predictions, references), strict=True):
             path.write_bytes(text.encode("utf-8-sig"))
-        return align(*paths)
+        return align(*paths, Naming(**names))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def aligned(paired):
+    return lambda *files, **names: attrgetter("ids", "predictions", "references")(paired(*files, **names))
 
 
 def test_txt_is_one_report_a_line_whatever_it_holds(aligned):
@@ -79,6 +88,72 @@ def test_batch_output_against_its_own_manifest(aligned, tmp_path, manifest):
     assert aligned(output, manifest, ("jsonl", "csv"))[2] == ["Two.", "One."]
 
 
+MADE, WANTED = ["Made one.", "Made two."], ["Ref one.", "Ref two."]
+READ = {
+    "unknown id": (",Fall,report\n0,a,Made one.\n1,b,Made two.", ",Fall,report\n0,b,Ref two.\n1,a,Ref one.", {}),
+    "two names for it": ("id,report\n1,Made one.\n2,Made two.", "Nr,image,report\n2,b,Ref two.\n1,a,Ref one.", {}),
+    "named id": (
+        "id,Fall,text\n1,x,Made one.\n2,y,Made two.",
+        "id,Fall,text\n1,y,Ref two.\n2,x,Ref one.",
+        {"id_column": "fall"},
+    ),
+    "study before row number": (
+        "id,study_id,text\n1,x,Made one.\n2,y,Made two.",
+        "id,study_id,text\n1,y,Ref two.\n2,x,Ref one.",
+        {},
+    ),
+    "usual name for predictions": (BOTH.replace("llm", "generated_text"), REFERENCES, {}),
+    "named predictions": (BOTH, BOTH, {"prediction_column": "LLM"}),
+    "named references": ("id,report,Gold\n1,Made one.,Ref one.\n2,Made two.,Ref two.",) * 2
+    + ({"report_column": "Gold"},),
+    "named header": ("Final Read\nMade one.\nMade two.", "Ref one.\nRef two.", {"prediction_column": "Final Read"}),
+    "coco": (json.dumps([{"image_id": n + 1, "caption": text} for n, text in enumerate(MADE)]), REFERENCES, {}),
+    "whole reports": (
+        BOTH,
+        'id,report\n1,"HISTORY: Edema.\nFINDINGS: Ref one."\n2,IMPRESSION: Ref two.',
+        {"prediction_column": "llm"},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", READ)
+def test_the_right_texts_are_paired(aligned, form):
+    predictions, references, names = READ[form]
+    assert aligned(predictions, references, **names)[1:] == (MADE, WANTED)
+
+
+def test_the_reading_is_named(paired):
+    pairs = paired("Fall,Pred\n1,Made one.\n2,Made two.", REFERENCES)
+    assert re.search("column 'Pred' of .* column 'report' of .* paired by 'Fall' and 'id'", pairs.reading)
+    assert not pairs.warnings
+
+
+@pytest.mark.parametrize(
+    ("predictions", "suffix", "warning"),
+    [
+        ("id\treport\n1\tClear.\n", "txt", "looks like a table"),
+        ("Report Impression\nClear.\n", "txt", "looks like a table"),
+        ("Attending Read\nClear.\n", "csv", "if it is a header"),
+        ("report,llm\nClear.,Made one.\nClear.,Made two.\n", "csv", "also has text in 'llm'"),
+        ("Ref one.\nRef two.\n", "txt", "the same as its reference"),
+    ],
+)
+def test_a_doubtful_reading_draws_a_warning(paired, predictions, suffix, warning):
+    (found,) = paired(predictions, "Ref one.\nRef two.\n", (suffix, "txt")).warnings
+    assert warning in found
+
+
+def test_a_txt_is_a_table_once_a_column_is_named(aligned):
+    files = "id\tout\n1\tMade one.\n2\tMade two.", REFERENCES.replace(",", "\t")
+    assert aligned(*files, ("txt", "txt"), prediction_column="out", report_column="report")[1:] == (MADE, WANTED)
+
+
+def test_several_preferences_come_apart(paired):
+    both = "id,preference,prediction,reference\n1,a,1a,r1\n2,a,2a,r2\n2,b,'-2b,r2\n1,b,1b,r1\n"
+    found = paired(both, both).by_preference()
+    assert found == {"a": (["1", "2"], ["1a", "2a"], ["r1", "r2"]), "b": (["1", "2"], ["1b", "-2b"], ["r1", "r2"])}
+
+
 REFUSED = {
     "counts": ("a b\n", "a b\nc d\n", "has 1 reports but .* has 2"),
     "fewer ids": ("id,report\n1,a\n", REFERENCES, r"1 without a prediction \(2\)"),
@@ -88,14 +163,21 @@ REFUSED = {
     "id blank": ("id,report\n1,a\n,b\n", REFERENCES, "line 3 has no id"),
     "two references": ("id,report\n1,a\n2,b\n", REFERENCES + "1,Other.\n", "second, different report"),
     "failed study": (lines({"id": 1, "report": "a"}, {"id": 2, "error": "cut\nshort"}), REFERENCES, r"'2' \(cut short"),
-    "several preferences": (
-        lines(*({"id": 1, "preference": {"f1": weight}, "report": "a"} for weight in (0, 1))),
+    "a preference that a study lacks": (
+        "id,preference,report\n1,a,x\n2,a,x\n1,b,x\n",
         REFERENCES,
         "several preferences",
     ),
     "manifest without reports": ("id,report\n1,a\n", "id,image\n1,a.png\n", "no column named report"),
-    "unknown keys": (lines({"caption": "a b"}), "a b\n", "no column named report"),
-    "unknown header": ("caption\na b\n", "caption\na b\n", "no header"),
+    "unknown keys": (lines({"words": "a b"}), "a b\n", "no column named report"),
+    "unknown header": ("Befund\na b\n", "Befund\na b\n", "starts with 'Befund'"),
+    "header of two words": ("Final Report\na b.\n", "Final Report\nc d.\n", "pass it as --prediction-column"),
+    "other exams": ("exam_no,report\n1,a\n2,b\n", "exam_no,report\n3,a\n4,b\n", "column 'exam_no'"),
+    "two unknown ids": ("row,Fall,report\n1,x,a\n2,y,b\n", "row,Fall,report\n1,y,c\n2,x,d\n", "'row' and 'Fall'"),
+    "ids that are row numbers": ("id,Fall,report\n1,x,a\n2,y,b\n", "id,Fall,report\n1,y,c\n2,x,d\n", "--id-column"),
+    "truth against itself": (BOTH, BOTH, "against its own text.*'llm'.*--prediction-column"),
+    "truth against a copy": (BOTH, REFERENCES, "against its own text"),
+    "list of texts": ('["a b", "c d"]', '["a b", "c d"]', "must be a JSON object"),
     "ids without header": ("1,a b\n2,c d\n", "2,c d\n1,a b\n", "no header"),
     "quoted ids without header": ('"1","a b"\n"2","c d"\n', '"2","c d"\n"1","a b"\n', "no header"),
     "gap without ids": ("report\na\n\nb\n", "report\n\na\nb\n", "empty row after report 1"),
@@ -116,5 +198,6 @@ def test_never_misaligned(aligned, fault):
 
 def test_a_published_run(shared_data):
     paths = [shared_data / "scores" / f"hi_ia_{name}.csv" for name in ("predictions", "references")]
-    ids, *texts = align(*paths)
-    assert len(ids) == 590 and texts == [path.read_text().splitlines() for path in paths]
+    pairs = align(*paths)
+    assert len(pairs.ids) == 590 and not pairs.warnings
+    assert [pairs.predictions, pairs.references] == [path.read_text().splitlines() for path in paths]

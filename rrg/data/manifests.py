@@ -1,0 +1,196 @@
+"""A manifest: the user's own table of images and reports, for training, evaluation and batch inference."""
+
+import ast
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import chain, repeat
+from pathlib import Path
+from typing import Any
+
+from rrg.data.naming import USUAL, Naming
+from rrg.data.sections import parse, select
+from rrg.data.studies import Dataset, Study, empty_splits, seeded_split, split_name
+from rrg.data.tables import Columns, MissingColumn, Row, plain_name, read_rows
+from rrg.errors import UserError, log
+from rrg.header import Header
+from rrg.views import Listed, Projection, frontal_first, projection
+
+IMAGE_COLUMNS: Columns = {
+    "image0": ("image_path0",),
+    "image": ("images", "image_path", "image_paths", "image1", "image_path1", "image_file", "frontal", "frontal_image")
+    + ("path", "file", "filename", "file_path", "dicom_path", "img", "img_path", "image_index"),
+    "image1": ("image_path1",),
+    "image2": ("image_path2", "lateral", "lateral_image", "second_view"),
+    "image3": ("image_path3",),
+    "image4": ("image_path4",),
+}
+# A new header for the id or the patient would change the seeded split of runs that kept no record of theirs.
+STUDY_COLUMNS: Columns = {
+    "study_id": ("accession", "accession_number", "study_instance_uid", "study_uid", "id", "uid", "study"),
+    "patient": ("patient_id", "subject_id", "subject", "mrn"),
+    "view": ("view_position", "projection", "frontal_lateral"),
+    "modality": (),
+    "split": ("set", "subset", "partition"),
+}
+REPORT_COLUMNS: Columns = {"report": ("report_text", "text", "reference"), "findings": (), "impression": ()}
+
+TABLE_NAME = re.compile(r"[^.].*\.(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?", re.IGNORECASE)
+_OTHER_TABLES = (".txt", ".txt.gz", ".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_IMAGE_SEPARATOR = re.compile(r"[;|\n]|(?:(?<=\.(?:png|jpg|dcm|tif))|(?<=\.(?:jpeg|tiff))),", re.IGNORECASE)
+ID_HEADER = re.compile(r"(?:study|exam|examination|case|acc|accession|order|report)(?:id|no|nr|num|number|key)?")
+
+
+def is_manifest(path: Path) -> bool:
+    """By its name. A workbook counts, so that it is told how to become one."""
+    return bool(TABLE_NAME.fullmatch(path.name)) or path.name.lower().endswith(_OTHER_TABLES)
+
+
+def manifest_columns(naming: Naming) -> Columns:
+    """The columns of a manifest. One that a flag names takes the place of all the usual ones of its kind."""
+    images, reports, study = IMAGE_COLUMNS, REPORT_COLUMNS, STUDY_COLUMNS
+    if naming.image_column:
+        images = dict(zip(("image", "image2", "image3", "image4"), naming.image_column.split(","), strict=False))
+    if naming.report_column:
+        reports = {"report": naming.report_column}
+    if naming.id_column:
+        study = {**study, "study_id": naming.id_column}
+    return {**images, **reports, **study}
+
+
+def image_root(table: Path, naming: Naming) -> str:
+    if naming.image_root and not Path(naming.image_root).is_dir():
+        raise UserError(f"the image root {naming.image_root} is not a folder; name one with --image-root")
+    return naming.image_root or os.fspath(table.parent)
+
+
+def read_image_manifest(path: Path, naming: Naming = USUAL) -> Iterator[Study]:
+    """The studies of a manifest, for inference. Reports are optional and whole, and no file is looked for."""
+    entries = _read_entries(path, naming)
+    if empty := next((entry for entry in entries if not entry.images), None):
+        raise UserError(f"{empty.row.where} names no image; fill in or delete that row")
+    return (entry.study(whole_report(entry.row)) for entry in entries)
+
+
+def index_manifest(path: Path, sections: str, naming: Naming, group: str, whole_paths: bool) -> Dataset:
+    """`whole_paths` gives release 1's split, where a study with no id went by the whole path of its image."""
+    entries = _read_entries(path, naming, group)
+    columns = {column for entry in entries for column in entry.row}
+    if not columns & REPORT_COLUMNS.keys():
+        raise UserError(f"{path} has no column named report (or findings, impression); name it with --report-column")
+    studies = [entry.study(chosen_report(entry.row, sections)) for entry in entries]
+    if "split" not in columns:
+        unit = "patient" if "patient" in columns else "study (add a patient column to keep each patient in one split)"
+        log.info("%s has no split column, so it gets a seeded 7:1:2 split by %s", path, unit)
+        paths = [entry.id for entry in entries if entry.images and not entry.row.get("study_id")]
+        folder, slash, _ = os.path.commonprefix(paths).rpartition("/")
+        return Dataset(seeded_split(studies, "" if whole_paths else folder + slash), "manifest", path, seeded=True)
+    splits = empty_splits()
+    for entry, study in zip(entries, studies, strict=True):
+        splits[split_name(entry.row.get("split", ""), entry.row.where)].append(study)
+    return Dataset(splits, "manifest", path)
+
+
+@dataclass(slots=True)
+class _Entry:
+    """The rows of one study."""
+
+    id: str
+    row: Row
+    images: dict[str, Listed] = field(default_factory=dict)  # by path
+    groups: dict[str, str] = field(default_factory=dict)  # by path too, as a study's views and scanners may differ
+
+    def study(self, report: str) -> Study:
+        paths = frontal_first([(image.path, image.view) for image in self.images.values()])
+        group = next((self.groups[path] for path in paths if self.groups[path]), "")
+        listed = tuple(self.images[path] for path in paths)
+        return Study(self.id, paths, report, self.row.get("patient", ""), listed, group)
+
+
+def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
+    root = image_root(path, naming)
+    columns = {**manifest_columns(naming), **({"group": group} if group else {})}
+    try:
+        rows = list(read_rows(path, columns, required=["image"]))
+    except MissingColumn as error:
+        raise UserError(f"{error} (see --image-column, --report-column and --id-column)") from error
+    if not rows:
+        raise UserError(f"{path} lists no study; add rows under its header")
+    if "study_id" not in rows[0]:
+        for header in rows[0].unread():
+            if ID_HEADER.fullmatch(plain_name(header)):
+                log.warning("%s: each row is taken as a study; if %r is the study's id, pass --id-column", path, header)
+
+    entries: dict[str, _Entry] = {}
+    for row in rows:
+        name = study_id(row) or row.where
+        entry = entries.setdefault(name, _Entry(name, row))
+        for column in ("report", "findings", "impression", "patient", "split"):
+            first, this = entry.row.get(column), row.get(column)
+            if first and this and first != this:
+                raise UserError(f"{row.where} gives study {name!r} a second, different {column}; give it its own id")
+            if this:
+                entry.row[column] = this
+        for image in listed_images(row):
+            place = under(root, image.path)
+            entry.images.setdefault(place, Listed(place, image.view, image.modality))
+            entry.groups.setdefault(place, row.get("group", ""))
+    return list(entries.values())
+
+
+def listed_images(row: Row) -> list[Listed]:
+    """A row's images as it names them. Its view cell describes the first or each; so does a header like `lateral`."""
+    named = [
+        (name, column) for column in IMAGE_COLUMNS if column in row for name in image_names(row[column], row.where)
+    ]
+    views = re.split(r"[;|,]", row.get("view", ""))
+    if len(views) != len(named):
+        views = [row.get("view", "")]
+    return [
+        Listed(name, view.strip() or _implied_view(row.header(column)), row.get("modality", ""))
+        for (name, column), view in zip(named, chain(views, repeat("")), strict=False)
+    ]
+
+
+@cache
+def _implied_view(header: str) -> str:
+    return "" if projection(Header(ViewPosition=header)) is Projection.UNKNOWN else header
+
+
+def study_id(row: Row) -> str:
+    """A manifest row's id. Without one, its first image as the manifest names it."""
+    return row.get("study_id") or next((image.path for image in listed_images(row)), "")
+
+
+def whole_report(row: Row) -> str:
+    return row.get("report") or select(row.get("findings", ""), row.get("impression", ""), "both")
+
+
+def chosen_report(cells: dict[str, str], sections: str) -> str:
+    """Sections come from their own columns, or from the headings in the report. Text with no heading is findings."""
+    report = cells.get("report", "")
+    found = parse(report)
+    if "findings" in found or "impression" in found:
+        report = found.get("findings") or found.get("preamble", "")
+    return select(cells.get("findings") or report, cells.get("impression") or found.get("impression", ""), sections)
+
+
+def image_names(cell: str, where: str) -> list[str]:
+    """The paths in a cell: one, several with ; or | between them, or a list as JSON or pandas writes it."""
+    names: Any = _IMAGE_SEPARATOR.split(cell)
+    if cell.startswith("[") and cell.endswith("]"):
+        try:
+            names = ast.literal_eval(cell) if cell.startswith("['") else json.loads(cell)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            names = None
+        if not isinstance(names, list) or not all(name is None or isinstance(name, str) for name in names):
+            raise UserError(f'{where}: cannot read the images {cell[:60]!r}; write them as ["a.png", "b.png"]')
+    return [name.strip().replace("\\", "/") for name in names if name and name.strip()]
+
+
+def under(folder: str, name: str) -> str:
+    """Join as strings: pathlib is several times slower, which shows at MIMIC's size."""
+    return os.path.join(folder, name)  # noqa: PTH118

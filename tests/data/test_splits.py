@@ -1,0 +1,121 @@
+import re
+import shutil
+
+import pytest
+
+from rrg.data.datasets import load_dataset
+from rrg.data.naming import Naming
+from rrg.data.runs import load_run_dataset, recall
+from rrg.data.splits import overlap, save_record
+from rrg.data.studies import Study, seeded_split
+from rrg.errors import UserError
+
+SETTINGS = {"dataset": "custom", "views": 1, "sections": "findings"}
+
+
+def hospital(folder, header="image,report", row="{folder}/{n}.png,Finding {n}.", numbers=range(40), name="A"):
+    folder.mkdir(exist_ok=True)
+    for n in numbers:
+        (folder / f"{n}.png").write_text(f"{name} {n}")
+    rows = [row.format(folder=folder, n=n, half=n // 2, place=place) for place, n in enumerate(numbers)]
+    (folder / "manifest.csv").write_text("\n".join([header, *rows]))
+    return folder
+
+
+def reports(dataset):
+    return {split: [study.report for study in studies] for split, studies in dataset.splits.items()}
+
+
+@pytest.fixture
+def train(tmp_path):
+    """Does what train.py does with the data. Gives its data set, and a function that loads data for the run."""
+
+    def run(data, release_1=False, **names):
+        settings = SETTINGS | {"data": str(data)} | ({} if release_1 else {"id_column": ""} | names)
+        folder = tmp_path / "run"
+        dataset = load_dataset("custom", data, views=1, naming=Naming(**names), record=recall(settings, folder, data))
+        if not release_1:
+            save_record(folder, load_dataset("custom", data, views=1, naming=Naming(**names)))
+        return dataset, lambda *other: load_run_dataset(settings, folder / "best.safetensors", *other)
+
+    return run
+
+
+def test_a_split_without_ids_does_not_depend_on_the_place(tmp_path):
+    places = [hospital(tmp_path / "a"), hospital(tmp_path / "b"), hospital(tmp_path / "c", row="{n}.png,Finding {n}.")]
+    first, *others = (reports(load_dataset("custom", place, views=1)) for place in places)
+    assert others == [first, first]
+
+
+def test_moved_data_is_the_runs_own(train, tmp_path):
+    trained, load = train(hospital(tmp_path / "a"))
+    shutil.rmtree(tmp_path / "a")
+    moved = load(hospital(tmp_path / "b"))
+    found = overlap(moved, "test")
+    assert reports(moved) == reports(trained) and found.own and not found.warnings
+
+
+@pytest.mark.parametrize("numbers", [range(70), range(12, 40), range(60, 5, -1)])
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("image,report", "{n}.png,F {n}."),
+        ("id,image,report", "{place},{n}.png,F {n}."),
+        ("mrn,image,report", "{half},{n}.png,F {n}."),
+    ],
+    ids=["no ids", "ids that are row numbers", "patients"],
+)
+def test_other_rows_move_no_study(train, tmp_path, header, row, numbers):
+    trained, load = train(hospital(tmp_path / "a", header, row))
+    hospital(tmp_path / "a", header, row, numbers)
+    later = load(None, Naming(), ())
+    for split, before in reports(trained).items():
+        assert set(before) & {f"F {n}." for n in numbers} <= set(reports(later)[split])
+    assert not overlap(later, "test").warnings
+
+
+def test_overlap_by_image_report_and_patient(train, tmp_path):
+    first = hospital(tmp_path / "a", "id,mrn,image,report,split", "{n},M{n},{n}.png,F {n}.,train", range(5))
+    (first / "manifest.csv").write_text((first / "manifest.csv").read_text().removesuffix("train") + "val")
+    _, load = train(first)
+    other = hospital(tmp_path / "b", numbers=range(4), name="B")
+    shutil.copy(tmp_path / "a" / "3.png", other / "0.png")
+    rows = ["copy,,0.png,Other.", "1,,1.png,F 1.", "x,m02,2.png,Other.", "0,,3.png,F 2."]
+    (other / "manifest.csv").write_text("id,mrn,image,report,split\n" + "".join(f"{row},test\n" for row in rows))
+    found = overlap(load(other, Naming(), ()), "test")
+    assert (found.certain, found.possible, found.own) == (["copy"], ["1", "x"], False)
+    assert len(found.warnings) == 3
+
+
+def test_another_hospital_with_the_same_ids_is_left_alone(train, tmp_path):
+    _, load = train(hospital(tmp_path / "a", "id,image,report", "{n},{n}.png,F {n}."))
+    other = hospital(tmp_path / "b", "id,image,report", "{n},{n}.png,G {n}.", range(25), name="B")
+    assert reports(load(other)) == reports(load_dataset("custom", other, views=1))
+    assert not overlap(load(other), "test").warnings
+
+
+def test_the_record_holds_only_hashes(train, tmp_path):
+    train(hospital(tmp_path / "a", "id,mrn,image,report", "ACC{n},MRN{n},{n}.png,Finding."))
+    words = set(re.findall(r"\w+", (tmp_path / "run" / "split.json").read_text()))
+    names = {word for word in words if not re.fullmatch("[0-9a-f]{16}", word)}
+    assert names == {"format", "1", "doubt", "digests", "train", "val", "test"}
+
+
+def test_release_1_keeps_its_split_and_is_doubted(train, tmp_path):
+    _, load = train(hospital(tmp_path / "a"), release_1=True)
+    by_whole_path = seeded_split([Study(f"{tmp_path}/a/{n}.png", (), f"Finding {n}.") for n in range(40)])
+    expected = [study.report for study in by_whole_path["test"]]
+    copy = hospital(tmp_path / "b")
+    assert reports(load())["test"] == expected and sorted(reports(load(copy))["test"]) == sorted(expected)
+    assert overlap(load(copy), "test").own
+    shutil.rmtree(tmp_path / "a")
+    assert "kept no record" in overlap(load(copy), "test").warnings[0]
+    with pytest.raises(UserError, match="does not exist"):
+        load()
+
+
+def test_other_data_takes_the_runs_columns_but_not_its_images(train, tmp_path):
+    first = hospital(tmp_path / "a", "Bild,Befund", "{n}.png,F {n}.")
+    _, load = train(first, image_column="Bild", report_column="Befund", image_root=str(first))
+    other = load(hospital(tmp_path / "b", "image,Befund", "{n}.png,G {n}.", name="B"))
+    assert len(load()) == 40 and other.splits["test"][0].images[0].startswith(str(tmp_path / "b"))
