@@ -1,0 +1,222 @@
+"""Images with labels and no report: a table of observations, CheXpert's train.csv, or NIH's Data_Entry file."""
+
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from rrg.data.manifests import REPORT_COLUMNS, image_root, listed_images, manifest_columns, under
+from rrg.data.naming import USUAL, Naming
+from rrg.data.splits import image_mark
+from rrg.data.studies import Dataset, Study, first_few, patient_names, split_name
+from rrg.data.tables import Columns, Row, plain_name, read_rows, read_text
+from rrg.errors import UserError, log
+from rrg.header import Header
+from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, SUPPORT_DEVICES
+from rrg.views import Listed, Projection, projection
+
+FINDINGS = OBSERVATIONS[:NO_FINDING]
+# NIH's fourteen labels, and the observation that each counts as.
+NIH_LABELS = {
+    **{name: name for name in ("Atelectasis", "Cardiomegaly", "Consolidation", "Edema", "Pneumonia", "Pneumothorax")},
+    "Effusion": "Pleural Effusion",
+    "Infiltration": "Lung Opacity",
+    "Mass": "Lung Lesion",
+    "Nodule": "Lung Lesion",
+    "Pleural_Thickening": "Pleural Other",
+    **dict.fromkeys(["Emphysema", "Fibrosis", "Hernia"], ""),
+}
+_MEANING = {name: name for name in FINDINGS} | {label: name for label, name in NIH_LABELS.items() if name}
+_PLACES = {column: FINDINGS.index(name) for column, name in _MEANING.items()}
+_LABEL_COLUMNS: Columns = dict.fromkeys([*_MEANING, "No Finding", "Finding Labels"], ())
+_VALUES = {
+    **dict.fromkeys(["1", "true", "yes", "positive"], 1.0),
+    **dict.fromkeys(["0", "false", "no", "negative"], 0.0),
+    **dict.fromkeys(["-1", "uncertain"], math.nan),
+    **dict.fromkeys(["", "nan", "na", "n/a", "null"], None),
+}
+_CHEXPERT_PATH = re.compile(r"(?:^|/)(?P<split>train|valid|val|test)/(?P<file>patient\d+/study\d+/[^/]+)$")
+_NIH_FOLDERS = ("images", "images_*", "images_*/images")
+_MISSING = "image file missing"
+
+
+@dataclass(slots=True)
+class _Image:
+    study: Study
+    labels: np.ndarray
+    listed: Listed
+    trains: bool  # by the table's own split
+
+
+def load_labels(path: Path, dataset: Dataset, naming: Naming = USUAL) -> tuple[list[Study], np.ndarray]:
+    """The images that may be trained on beside `dataset`, and their labels as float32 [N, 13], NaN where unknown."""
+    images = list(_read(path, naming))
+    held_out = _held_out(images, dataset)
+    own_paths = {_resolved(image): image for study in dataset.splits["train"] for image in study.images}
+    kept: dict[str, _Image] = {}
+    dropped: dict[str, list[str]] = defaultdict(list)
+    for image in images:
+        place = image.listed.path
+        if place in kept and not np.array_equal(kept[place].labels, image.labels, equal_nan=True):
+            raise UserError(f"{path} gives {image.study.id} two different sets of labels; keep one row for it")
+        if reason := "listed twice" if place in kept else _fault(image) or held_out(image):
+            dropped[reason].append(image.study.id)
+        else:
+            kept[place] = image
+
+    if not kept:
+        causes = "".join(f"; {len(names):,} dropped, {reason}: {names[0]}" for reason, names in dropped.items())
+        raise UserError(f"{path} has no image to train on{causes}")
+    log.info("%s: kept %s of %s labelled images", path, f"{len(kept):,}", f"{len(images):,}")
+    for reason, names in dropped.items():
+        say = log.warning if reason == _MISSING else log.info
+        say("dropped %s, %s: %s", f"{len(names):,}", reason, first_few(names))
+    labels = np.stack([image.labels for image in kept.values()])
+    _describe(path, labels)
+    return [replace(image.study, images=(own_paths.get(place, place),)) for place, image in kept.items()], labels
+
+
+def _read(path: Path, naming: Naming) -> Iterator[_Image]:
+    columns = {name: headers for name, headers in manifest_columns(naming).items() if name not in REPORT_COLUMNS}
+    locate, tested = _locator(Path(image_root(path, naming))), _nih_test_images(path)
+    for number, row in enumerate(read_rows(path, {**columns, **_LABEL_COLUMNS}, required=["image"])):
+        if number == 0:
+            _check_columns(path, row)
+        for listed in listed_images(row):
+            in_chexpert = _CHEXPERT_PATH.search(listed.path)
+            split = row.get("split", in_chexpert["split"] if in_chexpert else "train")
+            trains = split_name(split, row.where) == "train" and listed.path not in tested
+            place = locate(listed.path)
+            # The path as listed holds the patient, wherever a link leads.
+            study = Study(listed.path, (listed.path,), "", row.get("patient", ""))
+            yield _Image(study, _labels(row, bool(in_chexpert)), replace(listed, path=place), trains)
+
+
+def _check_columns(path: Path, row: Row) -> None:
+    if not row.keys() & {*_MEANING, "Finding Labels"}:
+        raise UserError(f"{path} has no column of labels; name them as CheXpert does, such as Cardiomegaly or Edema")
+    if unread := [header for header, cell in row.unread().items() if header and _spelled(cell) in _VALUES]:
+        log.info("%s: not read as observations: %s", path, ", ".join(unread))
+
+
+def _labels(row: Row, from_chexpert: bool) -> np.ndarray:
+    """A blank is unknown; but in CheXpert's file, and beside No Finding, it is a finding that the report lacks."""
+    labels = np.full(len(FINDINGS), np.nan, np.float32)
+    for column, value in _nih_values(row).items():
+        labels[_PLACES[column]] = np.fmax(labels[_PLACES[column]], value)
+    normal = _value(row, "No Finding") == 1
+    for column in row.keys() & _PLACES.keys():
+        place, value = _PLACES[column], _value(row, column)
+        if value is None:
+            value = 0.0 if from_chexpert or (normal and place != SUPPORT_DEVICES) else math.nan
+        labels[place] = np.fmax(labels[place], value)
+    return labels
+
+
+def _nih_values(row: Row) -> dict[str, float]:
+    """From a cell such as `Effusion|Mass`. What it leaves out is absent."""
+    named = {plain_name(label) for label in re.split(r"[|;,]", row.get("Finding Labels", ""))} - {""}
+    if unknown := named - {"nofinding", *map(plain_name, NIH_LABELS)}:
+        raise UserError(f"{row.where}: {min(unknown)[:40]!r} is none of NIH's labels; give each observation a column")
+    return {label: float(plain_name(label) in named) for label, name in NIH_LABELS.items() if name and named}
+
+
+def _value(row: Row, column: str) -> float | None:
+    try:
+        return _VALUES[_spelled(row.get(column, ""))]
+    except KeyError:
+        raise UserError(
+            f"{row.where}: {row.header(column)} is {row[column][:40]!r}; write 1, 0, -1 or nothing"
+        ) from None
+
+
+@lru_cache(maxsize=256)
+def _spelled(cell: str) -> str:
+    """1.0, 1,0 and +1 are 1."""
+    return re.sub(r"^\+|[.,]0+$", "", cell.lower().replace("−", "-"))
+
+
+def _nih_test_images(table: Path) -> set[str]:
+    """NIH gives its split in a file of its own."""
+    names = table.with_name("test_list.txt")
+    return set(read_text(names).split()) if names.is_file() else set()
+
+
+def _locator(root: Path) -> Callable[[str], str]:
+    """From a name in the table to its file's resolved path, in the folders that the downloads unpack to."""
+    nih = [str(folder) for pattern in _NIH_FOLDERS for folder in sorted(root.glob(f"{pattern}/"))]
+    batches = [
+        str(folder) for base in (root, root.resolve().parent) for folder in sorted(base.glob("CheXpert* batch*/"))
+    ]
+    base = str(root)
+
+    def locate(name: str) -> str:
+        places = [under(base, name)]
+        if match := _CHEXPERT_PATH.search(name):
+            places += [under(folder, match["file"]) for folder in (under(base, match["split"]), *batches)]
+        elif "/" not in name:
+            places += [under(folder, name) for folder in nih]
+        return _resolved(next(filter(os.path.isfile, places), places[0]))
+
+    return locate
+
+
+def _resolved(path: str) -> str:
+    return os.path.realpath(path) if "\0" not in path else path
+
+
+def _fault(image: _Image) -> str | None:
+    if not os.path.isfile(image.listed.path):  # noqa: PTH113
+        return _MISSING
+    if projection(Header(ViewPosition=image.listed.view)) is Projection.LATERAL:
+        return "a lateral view"
+    return "no label known" if np.isnan(image.labels).all() else None
+
+
+def _held_out(images: list[_Image], dataset: Dataset) -> Callable[[_Image], str | None]:
+    """Gives the reason why an image must not train. A patient is held out with any one of their images."""
+    studies = [*dataset.indexed["val"], *dataset.indexed["test"], *dataset.splits["val"], *dataset.splits["test"]]
+    files = {path for study in studies for path in study.images}
+    files |= {image.listed.path for image in images if not image.trains}
+    sizes, marks = set(map(_size, files)), set(map(image_mark, files)) - {None}
+    # The same file has the same content, so this covers every other path to it too. Few sizes agree, so few are read.
+    copies = {
+        path for path in (image.listed.path for image in images) if _size(path) in sizes and image_mark(path) in marks
+    }
+    studies += [image.study for image in images if not image.trains or image.listed.path in copies]
+    patients = set(chain.from_iterable(map(patient_names, studies)))
+
+    def reason(image: _Image) -> str | None:
+        if not image.trains:
+            return "not in the table's train split"
+        if image.listed.path in copies:
+            return "an image of a validation or test split"
+        return "a patient of a validation or test split" if patient_names(image.study) & patients else None
+
+    return reason
+
+
+def _size(path: str) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else -1  # noqa: PTH113, PTH202
+
+
+def _describe(path: Path, labels: np.ndarray) -> None:
+    positive, negative = (labels == 1).sum(axis=0), (labels == 0).sum(axis=0)
+    counts = list(zip(FINDINGS, positive, negative, strict=True))
+    log.info(
+        "positive of known: %s",
+        ", ".join(f"{name} {ones:,}/{ones + zeros:,}" for name, ones, zeros in counts if ones + zeros),
+    )
+    if one_sided := [name for name, ones, zeros in counts if ones and not zeros]:
+        log.warning(
+            "%s has no 0 under %s; a blank is read as unknown, so write 0 where it means absent",
+            path,
+            ", ".join(one_sided),
+        )
