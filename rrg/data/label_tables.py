@@ -109,8 +109,8 @@ def _check_columns(path: Path, row: Row) -> None:
 def _labels(row: Row, from_chexpert: bool) -> np.ndarray:
     """A blank is unknown; but in CheXpert's file, and beside No Finding, it is a finding that the report lacks."""
     labels = np.full(len(FINDINGS), np.nan, np.float32)
-    for column, value in _nih_values(row).items():
-        labels[_PLACES[column]] = np.fmax(labels[_PLACES[column]], value)
+    for label, present in _nih_values(row).items():
+        labels[_PLACES[label]] = np.fmax(labels[_PLACES[label]], present)
     normal = _value(row, "No Finding") == 1
     for column in row.keys() & _PLACES.keys():
         place, value = _PLACES[column], _value(row, column)

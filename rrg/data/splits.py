@@ -126,8 +126,8 @@ def as_recorded(dataset: Dataset) -> Dataset:
     placed = [(split, study) for split in SPLITS for study in dataset.splits[split]]
     people: dict[str, _Marks] = defaultdict(lambda: _Marks(set(), set(), set()))
     for (_, study), found in zip(placed, _marks([study for _, study in placed]), strict=True):
-        for all_of_kind, marks in zip(people[person(study)], found, strict=True):
-            all_of_kind.update(marks)
+        for theirs, more in zip(people[person(study)], found, strict=True):
+            theirs.update(more)
 
     def evidence(marks: _Marks, split: str) -> list[bool]:
         return [not kind.isdisjoint(dataset.record.marks[split]) for kind in marks]
