@@ -19,12 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rrg.backbones import Architecture, build_backbone, current_names, lasting_names, run_backbone
-from rrg.checkpoints import CHECKPOINT_FORMAT, read_checkpoint, write_tensors
+from rrg.checkpoints import CHECKPOINT_FORMAT, read_checkpoint, unfitted_thresholds, write_tensors
 from rrg.errors import UserError, first_line
 from rrg.files import with_tuples
 from rrg.images import Preprocessing
 from rrg.limits import MAX_BEAM
 from rrg.metrics.observations import NO_FINDING
+from rrg.preference import Preference, parse_all
 from rrg.search import Hypothesis, beam_search
 from rrg.text import END, Vocabulary
 
@@ -50,10 +51,16 @@ class Config:
     alpha: float = 3.0
     modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
     findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
-    threshold: float = 0.2  # the probability from which a finding is prompted, at the corner of f1 or recall
-    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
+    threshold: float = 0.2  # the probability from which a clinical corner prompts a finding, until one is fitted
     prompt_sharpness: float = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
     prompt_gain: float = 4.0  # with less, beam search passes over the prompt and writes the commonest report
+    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
+    fusion_gain: float | None = 20.0  # the same for Eq. 4's Linear(p); None leaves p as it is, and uncentred
+    backbone_depth: int = 0  # the stages or blocks that are kept; 0 is all
+    patch_grid: int = 0  # the side of the grid to which a view's patches are pooled; 0 keeps them all
+    prefix_tokens: bool = False  # a ViT's class and register tokens count as patches
+    head_grid: int | None = 3  # the side of the grid that the findings head reads; None is the mean of all patches
+    familiarity: bool = False  # beyond the paper: the model can tell an image that is unlike its training images
 
 
 class Condition(NamedTuple):
@@ -106,7 +113,13 @@ class VisualExtractor(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.network, self.channels = build_backbone(config.backbone, config.preprocessing.size)
+        self.grid, self.prefix_tokens = config.patch_grid, config.prefix_tokens
+        size = config.preprocessing.size
+        self.network, self.channels = build_backbone(config.backbone, size, config.backbone_depth)
+        with torch.no_grad():
+            side = run_backbone(self.network.eval(), torch.zeros(1, 3, size, size)).shape[2]
+        self.side = min(side, self.grid or side)  # of a view's square of patches
+        self.network.train()
         self.register_buffer("mean", 255 * torch.tensor(config.preprocessing.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", 255 * torch.tensor(config.preprocessing.std).view(3, 1, 1), persistent=False)
 
@@ -114,8 +127,25 @@ class VisualExtractor(nn.Module):
         x = (pixels.flatten(0, 1)[:, None].float() - self.mean) / self.std  # [B*V, 3, size, size]
         if not torch.compiler.is_exporting():
             x = x.contiguous(memory_format=torch.channels_last)
-        x = run_backbone(self.network, x, prefix_tokens=True).flatten(2).transpose(1, 2)
+        x = run_backbone(self.network, x, self.prefix_tokens).flatten(2).transpose(1, 2)
+        if self.grid:
+            x = pool(x, self.grid)
         return x.unflatten(0, (-1, pixels.shape[1])).flatten(1, 2)
+
+
+def pool(patches: Tensor, grid: int) -> Tensor:
+    """A square of patches [..., side * side, C] averaged down to [..., grid * grid, C]. Cells may overlap."""
+    side = math.isqrt(patches.shape[-2])
+    grid = min(grid, side)
+    along = np.zeros((grid, side), np.float32)
+    for cell in range(grid):
+        start, stop = cell * side // grid, math.ceil((cell + 1) * side / grid)
+        along[cell, start:stop] = 1 / (stop - start)
+    return patches.new_tensor(np.kron(along, along)) @ patches  # ONNX has no pooling with uneven windows
+
+
+def centred(preference: Tensor) -> Tensor:
+    return preference - 1 / preference.shape[-1]
 
 
 def sinusoids(length: int, width: int) -> Tensor:
@@ -193,9 +223,10 @@ class Fusion(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.kind, self.alpha = config.fusion, config.alpha
+        self.kind, self.alpha, self.gain = config.fusion, config.alpha, config.fusion_gain
         if self.kind != "none":
             self.expand = nn.Linear(len(config.objectives), config.width)
+            nn.init.zeros_(self.expand.weight)
         if self.kind == "pvf":
             self.attention = Attention(config)
             _zero(self.attention.out)
@@ -209,7 +240,7 @@ class Fusion(nn.Module):
         no_shift = encoded.new_zeros(*preference.shape[:2], encoded.shape[2])
         if self.kind == "none":
             return encoded, no_shift
-        expanded = self.expand(preference)  # [B, P, D]
+        expanded = self.expand(self.gain * centred(preference) if self.gain else preference)  # [B, P, D]
         if self.kind == "pvf":  # the rows of Eq. 4's P are all the same, so one query gives all of H
             return encoded, self.alpha * self.attention(expanded, *self.attention.project(encoded))
         if self.kind == "add":
@@ -231,19 +262,37 @@ class Findings(nn.Module):
     How likely is the preference's choice. Each objective has a threshold, and the preference mixes their log-odds.
     """
 
+    slope: Tensor  # with the offset, what calibrates each observation's score
+    offset: Tensor
     thresholds: Tensor
 
-    def __init__(self, config: Config, channels: int) -> None:
+    def __init__(self, config: Config, channels: int, side: int) -> None:
         super().__init__()
-        self.head = _zero(nn.Linear(channels, NO_FINDING))
+        self.views, self.grid = config.views, config.head_grid and min(config.head_grid, side)
+        cells = config.views * self.grid**2 if self.grid else 1
+        self.head = _zero(nn.Linear(cells * channels, NO_FINDING))
         nn.init.constant_(self.head.bias, -2.0)  # findings are rare
         self.embed = nn.Linear(NO_FINDING, config.layers * config.width)
         self.dropout, self.sharpness, self.gain = 2 * config.dropout, config.prompt_sharpness, config.prompt_gain
-        chances = [config.threshold if name in ("f1", "recall") else 0.5 for name in config.objectives]
-        self.register_buffer("thresholds", torch.tensor(chances).logit(), persistent=False)
+        self.register_buffer("slope", torch.ones(NO_FINDING))
+        self.register_buffer("offset", torch.zeros(NO_FINDING))
+        self.register_buffer("thresholds", unfitted_thresholds(config.objectives, config.threshold))
+
+    def cells(self, features: Tensor) -> Tensor:
+        """What the head reads, [B, cells * channels]. A grid keeps what a mean loses: where in the chest a thing is."""
+        if not self.grid:
+            return F.layer_norm(features.mean(1), features.shape[2:])
+        cells = pool(features.unflatten(1, (self.views, -1)), self.grid).flatten(1, 2)
+        return cells.flatten(1) / cells.shape[1]
+
+    def scores(self, features: Tensor) -> Tensor:
+        return self.head(self.cells(features))
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.head(F.layer_norm(features.mean(1), features.shape[2:]))
+        return self.slope * self.scores(features) + self.offset
+
+    def probabilities(self, features: Tensor) -> Tensor:
+        return self.logits(features).sigmoid()
 
     def likely(self, features: Tensor, preference: Tensor) -> Tensor:
         """The prompt [B, P, 13]: near 1 for the findings that pass the preference's threshold, else near 0."""
@@ -256,6 +305,25 @@ class Findings(nn.Module):
         if self.training:  # some studies go without, so that the decoder also works where a recipe removes this module
             shift = shift * (torch.rand_like(shift[..., :1]) >= self.dropout)
         return shift
+
+
+class Familiarity(nn.Module):
+    """Beyond the paper: the Mahalanobis distance [B] of the first view from the training images. 1 is the limit."""
+
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self, config: Config, channels: int) -> None:
+        super().__init__()
+        self.views = config.views
+        self.register_buffer("centre", torch.zeros(channels))
+        self.register_buffer("whitening", torch.zeros(channels, channels))
+
+    def summary(self, features: Tensor) -> Tensor:
+        return features.unflatten(1, (self.views, -1))[:, 0].mean(1)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((self.summary(features) - self.centre) @ self.whitening).norm(dim=1)
 
 
 class DecoderLayer(nn.Module):
@@ -331,7 +399,9 @@ class MPO(nn.Module):
         if config.modulation:
             self.modulation = _zero(nn.Linear(len(config.objectives), config.layers * 2 * config.width, bias=False))
         if config.findings:
-            self.findings = Findings(config, self.extractor.channels)
+            self.findings = Findings(config, self.extractor.channels, self.extractor.side)
+        if config.familiarity:
+            self.familiarity = Familiarity(config, self.extractor.channels)
         self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
         if config.cleaning == "clinical":  # the field's protocol lets a model write placeholders, and scores them
             self.bar_placeholders()
@@ -349,8 +419,11 @@ class MPO(nn.Module):
 
     def encode(self, features: Tensor, preference: Tensor) -> Memory:
         """All the work before decoding, for preferences [B, P, M]."""
-        findings = self.findings.likely(features, self._heeded(preference)) if self.config.findings else None
-        return self.prompted(self.fuse(features, preference), findings)
+        return self.prompted(self.fuse(features, preference), self.prompt(features, preference))
+
+    def prompt(self, features: Tensor, preference: Tensor) -> Tensor | None:
+        """The findings [B, P, 13] that the report is to state."""
+        return self.findings.likely(features, self._heeded(preference)) if self.config.findings else None
 
     def _heeded(self, preference: Tensor) -> Tensor:
         """A model without fusion is blind to the preference."""
@@ -367,13 +440,13 @@ class MPO(nn.Module):
 
         scale = shift = torch.zeros_like(value_bias)  # [B, P, L, D]
         if config.modulation:
-            centred = config.modulation_gain * (preference - 1 / len(config.objectives))
-            scale, shift = self.modulation(centred).unflatten(2, (2, config.layers, -1)).unbind(2)
+            modulation = self.modulation(config.modulation_gain * centred(preference))
+            scale, shift = modulation.unflatten(2, (2, config.layers, -1)).unbind(2)
         condition = Condition(*(part.flatten(0, 1) for part in (value_bias.float(), 1 + scale.float(), shift.float())))
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
 
     def prompted(self, memory: Memory, findings: Tensor | None) -> Memory:
-        """The memory with `findings` [B, P, 13] added to each layer's shift. Training also prompts with true ones."""
+        """The memory with `findings` [B, P, 13] added to each layer's shift. The MLE stage gives the true ones."""
         if findings is None:
             return memory
         value_bias, scale, shift = memory.condition
@@ -417,11 +490,23 @@ class MPO(nn.Module):
         return best.values, best.indices, caches
 
     @torch.no_grad()
-    def generate(self, inputs: Tensor, preferences: Sequence[Sequence[float]], beam: int = 3) -> list[list[Hypothesis]]:
+    def generate(self, inputs: Tensor, preferences: Sequence[Preference], beam: int = 3) -> list[list[Hypothesis]]:
         """The report of each image at each preference, by beam search. An image is encoded once for all of them."""
-        return beam_search(
-            Stepper(self, inputs, preferences), len(inputs), len(preferences), beam, self.config.max_length
-        )
+        self._check(inputs)
+        if not 1 <= beam <= MAX_BEAM:
+            raise UserError(f"the beam width is 1 to {MAX_BEAM}, not {beam}")
+        weights = parse_all(preferences, self.config.objectives)
+        return beam_search(Stepper(self, inputs, weights), len(inputs), len(weights), beam, self.config.max_length)
+
+    def _check(self, inputs: Tensor) -> None:
+        if inputs.ndim == 3 and inputs.shape[2] == self.extractor.channels and inputs.is_floating_point():
+            return  # cached features
+        views, size = self.config.views, self.config.preprocessing.size
+        if inputs.ndim != 4 or (self.config.head_grid and inputs.shape[1:] != (views, size, size)):
+            raise UserError(f"the model takes pixels [studies, {views}, {size}, {size}], not {list(inputs.shape)}")
+        low, high = inputs.min().item(), inputs.max().item()
+        if not 0 <= low <= high <= 255 or (inputs.is_floating_point() and high <= 1):
+            raise UserError(f"pixels are grey values from 0 to 255, but these run from {low:.3g} to {high:.3g}")
 
     def save(self, path: str | Path) -> None:
         description = {"format": CHECKPOINT_FORMAT, "config": asdict(self.config), "origin": self.origin}

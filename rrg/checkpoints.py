@@ -1,30 +1,66 @@
 """Safetensors files that describe themselves: checkpoints and training state. Nothing here is pickled."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
 from rrg.errors import UserError
 from rrg.files import check_format, write_bytes
+from rrg.metrics.objectives import SENSITIVE
+from rrg.metrics.observations import NO_FINDING
 
 CHECKPOINT_FORMAT = 2
 
 # What format 1 left to constants in the code, or did in only one way.
-FORMAT_1_CONFIG = {"modulation_gain": 20.0, "prompt_sharpness": 8.0, "prompt_gain": 4.0}
+FORMAT_1_CONFIG = {
+    "prompt_sharpness": 8.0,
+    "prompt_gain": 4.0,
+    "modulation_gain": 20.0,
+    "fusion_gain": None,
+    "backbone_depth": 0,
+    "patch_grid": 0,
+    "prefix_tokens": True,
+    "head_grid": None,
+    "familiarity": False,
+}
+
+
+def unfitted_thresholds(objectives: Sequence[str], threshold: float) -> Tensor:
+    """Each objective's threshold on a finding, as log-odds, where none was fitted. Format 1 never fitted them."""
+    return torch.tensor([threshold if name in SENSITIVE else 0.5 for name in objectives]).logit()
 
 
 def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """A model's tensors and description, in today's format whichever release wrote them."""
+    read_checkpoint_description(path)
     tensors, description = read_tensors(path, CHECKPOINT_FORMAT)
-    if description["format"] == 1 and "config" in description:
-        description["config"] |= FORMAT_1_CONFIG
+    if spoilt := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise UserError(f"{path} holds NaN or infinity in {spoilt[0]}; use an earlier checkpoint, or train it again")
+    config = description["config"]
+    if description["format"] == 1:
+        config |= FORMAT_1_CONFIG
+        if config.get("findings"):
+            tensors["findings.slope"], tensors["findings.offset"] = torch.ones(NO_FINDING), torch.zeros(NO_FINDING)
+            tensors["findings.thresholds"] = unfitted_thresholds(config["objectives"], config["threshold"])
     return tensors, description
+
+
+def read_checkpoint_description(path: Path) -> dict[str, Any]:
+    description = read_description(path, CHECKPOINT_FORMAT)
+    if "step" in description:
+        raise UserError(
+            f"{path} is the state for resuming, not a checkpoint; give the best.safetensors beside it"
+        )
+    if not {"config", "origin"} <= description.keys():
+        raise UserError(f"{path} is not a whole model checkpoint: it does not describe a model")
+    return description
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], description: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
@@ -75,13 +76,16 @@ def _by_name(pairs: Sequence[tuple[str, object]], objectives: Sequence[str]) -> 
     return _numbers([named.get(name, 0) for name in objectives])
 
 
-def _numbers(values: Sequence[object]) -> list[float]:
+def _numbers(values: Sequence[Any]) -> list[float]:
     weights = []
     for value in values:
-        numerator, slash, denominator = str(value).partition("/")
         try:
-            weights.append(float(numerator) / float(denominator if slash else 1))
-        except (ValueError, ZeroDivisionError):
+            if isinstance(value, str) and "/" in value:
+                numerator, denominator = value.split("/")
+                weights.append(float(numerator) / float(denominator))
+            else:
+                weights.append(float(value))
+        except (TypeError, ValueError, OverflowError, RuntimeError, ZeroDivisionError):
             raise ValueError(f"{str(value)[:40]!r} is not a number") from None
     if not (all(weight >= 0 for weight in weights) and 0 < sum(weights) < math.inf):
         raise ValueError("weights must be finite, not negative and not all zero")

@@ -1,6 +1,7 @@
 """Version 1 of the stored formats. A change that fails here needs a new version, and a migration from this one."""
 
 import json
+from dataclasses import replace
 
 import onnx
 import torch
@@ -9,10 +10,12 @@ from tiny import SIZES, succeed
 
 import train
 from mpo import MPO
+from rrg.checkpoints import FORMAT_1_CONFIG
 from rrg.training import run_folder as runs
 
 CONFIG = """vocabulary objectives cleaning max_length preprocessing views backbone width layers heads feed_forward
-dropout patch_dropout fusion alpha modulation findings threshold modulation_gain prompt_sharpness prompt_gain"""
+dropout patch_dropout fusion alpha modulation findings threshold modulation_gain prompt_sharpness prompt_gain
+fusion_gain backbone_depth patch_grid prefix_tokens head_grid familiarity"""
 SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width
 layers heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment
 epochs steps batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples
@@ -53,7 +56,7 @@ def test_the_run_folder_and_its_checkpoints(drawings, tmp_path, monkeypatch):
     assert description["config"].keys() == set(CONFIG.split())
     assert description["config"]["preprocessing"].keys() == PREPROCESSING
     assert description["origin"].keys() == {"settings", "weights", "layout", "studies", "step", "score"}
-    expected = {"decoder.embed.weight", "modulation.weight"}
+    expected = {"decoder.embed.weight", "modulation.weight", "findings.slope", "findings.offset", "findings.thresholds"}
     for module in MODULES.split():
         parts = {"@": ["query", "key", "value", "out"], "#": ["0", "1", "4"]}.get(module[-1], [module[-1]])
         expected |= {f"{module[:-1]}{part}.{kind}" for part in parts for kind in ("weight", "bias")}
@@ -67,7 +70,7 @@ def test_the_run_folder_and_its_checkpoints(drawings, tmp_path, monkeypatch):
 
 def test_the_same_weights_keep_their_meaning(exported):
     """Constants and the order of operations belong to the format too. These weights depend on their names alone."""
-    model = MPO(exported[1].config).eval()
+    model = MPO(replace(exported[1].config, **FORMAT_1_CONFIG)).eval()
     for name, parameter in model.named_parameters():
         parameter.data = (torch.arange(parameter.numel()) * (1 + sum(name.encode()) % 7)).cos().view_as(parameter) / 2
     features = torch.arange(3 * 512.0).sin().view(1, 3, 512)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import FUSIONS, noise, tiny_model
 
-from mpo import MPO, Cache, Condition, Memory
+from mpo import MPO, Cache, Condition, Memory, pool
 from rrg import UserError
 from rrg.checkpoints import write_tensors
 from rrg.text import END
@@ -34,7 +34,7 @@ def test_one_query_pvf_equals_equations_4_to_6_written_out():
     model = tiny_model(modulation=False, findings=False, heads=8, alpha=3.0)
     features, preference = torch.randn(2, 5, 512), PREFERENCES[:2]
     encoded, pvf = model.encoder(features), model.fusion.attention
-    expanded = model.fusion.expand(preference)[:, None].expand_as(encoded)
+    expanded = model.fusion.expand(20 * (preference - 0.5))[:, None].expand_as(encoded)
     query, key, value = pvf.query(expanded), pvf.key(encoded), pvf.value(encoded)
     heads = [(query[..., j] @ key[..., j].mT / 2**0.5).softmax(-1) @ value[..., j] for j in torch.arange(16).split(2)]
     fused = encoded + 3.0 * pvf.out(torch.cat(heads, -1))
@@ -99,6 +99,42 @@ def test_a_checkpoint_describes_itself(tmp_path):
     assert loaded.generate(noise(2, 2), [(1, 0)]) == model.generate(noise(2, 2), [(1, 0)])
 
 
+@pytest.mark.parametrize(
+    ("pixels", "preference", "message"),
+    [
+        (noise(1) / 255, (1, 0), "from 0 to 255"),
+        ((noise(1) - 128.0) / 50, (1, 0), "from 0 to 255"),
+        (noise(1) * torch.nan, (1, 0), "from 0 to 255"),
+        (noise(1)[0], (1, 0), r"\[studies, 1, 64, 64\]"),
+        (noise(1, views=2), (1, 0), r"\[studies, 1, 64, 64\]"),
+        (noise(1), (-1, 2), "not negative"),
+        (noise(1), (torch.nan, 1), "finite"),
+        (noise(1), (1, 0, 0), "2 objectives"),
+    ],
+)
+def test_generate_refuses_what_it_would_misread(pixels, preference, message):
+    with pytest.raises(UserError, match=message):
+        tiny_model().generate(pixels, [preference])
+
+
+def test_generate_takes_grey_values_and_preferences_of_any_type():
+    model = tiny_model()
+    assert model.generate(noise(2).float(), torch.eye(2)) == model.generate(noise(2), [(2, 0), "f1=1"])
+
+
+@pytest.mark.parametrize(("side", "grid"), [(7, 3), (14, 7), (37, 7), (2, 2)])
+def test_pooling_is_adaptive_average_pooling(side, grid):
+    maps = torch.randn(2, 5, side, side)
+    expected = torch.nn.functional.adaptive_avg_pool2d(maps, grid).flatten(2).mT
+    torch.testing.assert_close(pool(maps.flatten(2).mT, grid), expected)
+
+
+def with_nan(path):
+    model = tiny_model()
+    model.decoder.out.bias[3] = torch.nan
+    model.save(path)
+
+
 class Trap:
     def __init__(self, path):
         self.path = path
@@ -118,6 +154,8 @@ class Trap:
         (lambda path: write_tensors(path, {}, {"format": 99}), "format 99.*upgrade"),
         (lambda path: write_tensors(path, {}, {}), "no format version"),
         (lambda path: write_tensors(path, {}, {"format": 1}), "not a whole model checkpoint"),
+        (lambda path: write_tensors(path, {}, {"format": 1, "step": 3}), "state for resuming"),
+        (with_nan, "NaN or infinity in decoder.out.bias"),
     ],
 )
 def test_a_bad_checkpoint_gets_one_line(tmp_path, spoil, message):
@@ -130,7 +168,7 @@ def test_a_bad_checkpoint_gets_one_line(tmp_path, spoil, message):
 
 
 def test_sampling_with_a_cache_filled_in_place_follows_teacher_forcing():
-    model = tiny_model()
+    model = tiny_model(views=2)
     model.decoder.out.bias.data[END] = -100
     memory = model.encode(model.features(noise(2, 2)), PREFERENCES.expand(2, -1, -1))
     steps = []

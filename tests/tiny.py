@@ -14,6 +14,7 @@ from rrg.images import Preprocessing
 ROOT = Path(__file__).resolve().parent.parent
 WORDS = (",", ".", "<unk>", "clear", "effusion", "heart", "is", "large", "lungs", "no", "normal", "xxxx")
 FUSIONS = ("pvf", "concat", "add", "mul", "none")
+HIGH_GAIN = ("modulation", "fusion.expand.weight")
 SIZES = "--image-size 32 --width 16 --layers 1 --heads 2 --feed-forward 16 --max-length 12"
 
 
@@ -21,7 +22,7 @@ def tiny_model(seed=0, **changes):
     """Random throughout: the parts that start at zero would hide a fault in them."""
     torch.manual_seed(seed)
     sizes = {"width": 16, "layers": 2, "heads": 2, "feed_forward": 24, "max_length": 9}
-    sizes |= {"modulation": True, "findings": True}
+    sizes |= {"modulation": True, "findings": True, "familiarity": changes.get("findings", True)}
     fields = {"vocabulary": WORDS, "backbone": "resnet10", "preprocessing": Preprocessing(size=64)} | sizes | changes
     settings = {"dataset": "custom", "stage": "rl", "recipe": "default", "labeler": "rules", "backbone": "resnet10"}
     settings |= {"data": "data/custom", "sections": "findings"}
@@ -29,7 +30,9 @@ def tiny_model(seed=0, **changes):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if not name.startswith("extractor."):
-                parameter += torch.randn_like(parameter) * (0.02 if name.startswith("modulation") else 0.3)
+                parameter += torch.randn_like(parameter) * (0.02 if name.startswith(HIGH_GAIN) else 0.3)
+        if model.config.familiarity:
+            model.familiarity.whitening += torch.randn_like(model.familiarity.whitening) * 1e-3
     return model.eval()
 
 

@@ -11,7 +11,8 @@ from rrg.errors import UserError, first_line
 
 BLEU_ORDERS = {"bleu1": 1, "bleu2": 2, "bleu3": 3, "bleu4": 4}
 TEXT = (*BLEU_ORDERS, "rouge_l")
-CLINICAL = ("f1", "precision", "recall")  # those that score a labeler's observations
+CLINICAL = ("f1", "abnormal_f1", "precision", "recall")  # those that score a labeler's observations
+SENSITIVE = ("f1", "abnormal_f1", "recall")  # those of them that a missed finding lowers
 
 TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]
 
