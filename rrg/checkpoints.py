@@ -55,9 +55,7 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 def read_checkpoint_description(path: Path) -> dict[str, Any]:
     description = read_description(path, CHECKPOINT_FORMAT)
     if "step" in description:
-        raise UserError(
-            f"{path} is the state for resuming, not a checkpoint; give the best.safetensors beside it"
-        )
+        raise UserError(f"{path} is the state for resuming, not a checkpoint; give the best.safetensors beside it")
     if not {"config", "origin"} <= description.keys():
         raise UserError(f"{path} is not a whole model checkpoint: it does not describe a model")
     return description
