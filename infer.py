@@ -9,6 +9,7 @@ The text is an unverified draft for a radiologist, never a diagnosis.
 
 from __future__ import annotations
 
+import hashlib
 import io
 import json
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ from rrg.files import write_bytes
 from rrg.preference import parse_all
 from rrg.runtime.exported import default_folder, read_description
 from rrg.sr import structured_report, write_sr
-from rrg.views import Views, read_views
+from rrg.views import Listed, Views, read_views
 
 if TYPE_CHECKING:
     from rrg import Report, Reporter
@@ -53,6 +54,7 @@ DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 )
 @click.option("--out", type=PATH, help="The folder for --format sr.")
 @click.option("--save-input", type=PATH, help="A folder for the 8-bit grey pictures that the model saw.")
+@click.option("--strict", is_flag=True, help="Refuse a study whose input would draw a warning.")
 @click.option("--batch-size", type=click.IntRange(1, 256), default=8, help="Studies decoded together in a batch.")
 def main(
     images: tuple[Path, ...],
@@ -63,6 +65,7 @@ def main(
     form: str | None,
     out: Path | None,
     save_input: Path | None,
+    strict: bool,
     batch_size: int,
 ) -> None:
     """Draft a report on IMAGES: the one or two views of a study, or a folder or manifest of many studies."""
@@ -81,11 +84,13 @@ def main(
     output = Output(form or ("json" if is_batch else "text"), out, save_input, is_batch, len(weights) > 1)
     if is_batch:
         studies = list_studies(images[0], description.views)
-        report_on_batch(rrg.Reporter(folder, device=device, beam=beam), studies, weights, batch_size, output)
+        report_on_batch(
+            rrg.Reporter(folder, device=device, beam=beam, strict=strict), studies, weights, batch_size, output
+        )
     else:
         study = Study(images[0].stem, tuple(map(str, images)), report="")
         views = read_views(study.images, description.views, description.preprocessing)  # before the model is loaded
-        (result,) = rrg.Reporter(folder, device=device, beam=beam).batch([views], weights)
+        (result,) = rrg.Reporter(folder, device=device, beam=beam, strict=strict).batch([views], weights)
         for warning in output.write(study, result):
             log.warning(warning)
         log.info(DRAFT)
@@ -111,7 +116,7 @@ def report_on_batch(
         log.warning(caveat)
     log.info(DRAFT)
     failures = 0
-    results = reporter.batch((study.images for study in studies), weights, size)
+    results = reporter.batch((list(map(Listed, study.images)) for study in studies), weights, size)
     for study, result in zip(tqdm(studies, unit="study", disable=None), results, strict=True):
         try:
             output.write(study, result)
@@ -121,6 +126,12 @@ def report_on_batch(
     if failures:
         raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
     log.info("reported on %d studies", len(studies))
+
+
+def file_stem(study_id: str) -> str:
+    """An id as a file's name. One that is too long for that is cut, and kept distinct by a hash."""
+    stem = quote(study_id, safe="", errors="backslashreplace")
+    return stem if len(stem) <= 200 else f"{stem[:150]}-{hashlib.sha256(stem.encode()).hexdigest()[:16]}"
 
 
 @dataclass(frozen=True)
@@ -140,7 +151,7 @@ class Output:
         if self.input_folder:
             for number, pixels in enumerate(result.views.pixels, start=1):
                 Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
-                write_bytes(self.input_folder / f"{quote(study.id, safe='')}-{number}.png", png.getvalue())
+                write_bytes(self.input_folder / f"{file_stem(study.id)}-{number}.png", png.getvalue())
         for report in result.reports:
             print(self.render(study, result.views, report), flush=True)
         return list(dict.fromkeys(warning for report in result.reports for warning in report.warnings))

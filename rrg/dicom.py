@@ -1,4 +1,4 @@
-"""DICOM: how a file is parsed, and how its stored values become a picture with white bones.
+"""DICOM: how a file is parsed and its pixel data decoded.
 
 pydicom is imported inside the functions, so that a run on plain images never loads it.
 """
@@ -10,12 +10,16 @@ import struct
 import sys
 import warnings
 import zlib
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TypeGuard
 
 import numpy as np
 
+from rrg import jpeg
+from rrg.checks import Notice
 from rrg.errors import UserError
-from rrg.header import number, text
+from rrg.greyscale import sample, to_grey
+from rrg.header import number
 from rrg.limits import MAX_IMAGE_BYTES
 
 if TYPE_CHECKING:
@@ -27,7 +31,7 @@ CORRUPT = "the DICOM file is truncated or corrupt; copy or export it again"
 
 def silence_parsers() -> None:
     """Their warnings and log lines quote patient data. The setting is process-wide, as no scoped one is thread-safe."""
-    modules = rf"({'|'.join(PARSERS)}|rrg\.(dicom|header|sr))\b"
+    modules = rf"({'|'.join(PARSERS)}|rrg\.(dicom|greyscale|header|sr))\b"
     if not any(getattr(entry[3], "pattern", "") == modules for entry in warnings.filters):
         warnings.filterwarnings("ignore", module=modules)
     for logger in map(logging.getLogger, PARSERS):
@@ -78,12 +82,16 @@ def without_pixels(dataset: Dataset) -> Dataset:
     return header
 
 
-def display(dataset: Dataset, equalize: bool) -> tuple[np.ndarray, list[str]]:
+def display(dataset: Dataset, equalize: bool) -> tuple[np.ndarray, list[Notice]]:
     """The picture and any warnings. A grey picture is uint8 [rows, columns], and its bones are white."""
+    from pydicom.pixels import apply_color_lut
+
     if not any(keyword in dataset for keyword in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
         raise UserError("the DICOM object has no pixel data: it is truncated, or only its header was read")
     try:
         stored = stored_values(dataset)
+        if dataset.PhotometricInterpretation == "PALETTE COLOR":
+            return apply_color_lut(stored, dataset), []
         return (stored, []) if stored.ndim == 3 else to_grey(stored, dataset, equalize)
     except UserError:
         raise
@@ -101,14 +109,48 @@ def stored_values(dataset: Dataset) -> np.ndarray:
         dataset.file_meta = FileMetaDataset()
         dataset.file_meta.TransferSyntaxUID = syntax
     if syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
-        stored = pixels.pixel_array(dataset)
+        stored = pixels.pixel_array(dataset, correct_unused_bits=False)
     elif syntax in (*uid.JPEGTransferSyntaxes, *uid.JPEGLSTransferSyntaxes, *uid.JPEG2000TransferSyntaxes):
         stored = decompress(dataset)
     else:
         raise UserError("the DICOM transfer syntax is not supported; export the image uncompressed")
     if stored.shape not in ((dataset.Rows, dataset.Columns), (dataset.Rows, dataset.Columns, 3)):
         raise UserError(CORRUPT)
-    return pixels.apply_color_lut(stored, dataset) if dataset.PhotometricInterpretation == "PALETTE COLOR" else stored
+    if stored.dtype.kind == "f":
+        return stored
+    # Lossy values may overshoot Bits Stored, and JPEG 2000 states its own depth.
+    is_bare = syntax in (
+        *uid.JPEG2000TransferSyntaxes,
+        uid.JPEGLSNearLossless,
+        uid.JPEGBaseline8Bit,
+        uid.JPEGExtended12Bit,
+    )
+    if is_bare and (dataset.PixelRepresentation == 1) == (stored.dtype.kind == "i"):
+        return stored
+    return significant_bits(stored, dataset)
+
+
+def significant_bits(cells: np.ndarray, dataset: Dataset) -> np.ndarray:
+    """The Bits Stored that end at High Bit. Either can be wrong, so the values must bear them out."""
+    width, depth = 8 * cells.itemsize, dataset.BitsStored
+    typed = cells.astype(f"i{cells.itemsize}" if dataset.PixelRepresentation == 1 else f"u{cells.itemsize}")
+    unused = max(width - depth, 0)
+    low_bits = (typed << unused) >> unused  # which also extends the sign
+    if np.array_equal(low_bits, typed) or (cells.min() >= 0 and int(cells.max()) < 2**depth):
+        return low_bits
+    high_bit = int(number(dataset, "HighBit"))
+    if depth <= high_bit < width:
+        return (typed << (width - 1 - high_bit)) >> unused
+    return typed if is_torn(sample(typed).astype(int), sample(low_bits).astype(int), depth) else low_bits
+
+
+def is_torn(whole: np.ndarray, low_bits: np.ndarray, depth: int) -> bool:
+    """Whether the bits above `depth` belong to the picture, which then jumps wherever they change.
+
+    Under an overlay it runs on smoothly, and a burned-in label has few values.
+    """
+    jumps = np.abs(np.diff(low_bits, axis=1))[np.diff(whole - low_bits, axis=1) != 0]
+    return len(np.unique(whole[whole != low_bits])) > 8 and jumps.sum() > len(jumps) * 2**depth / 8
 
 
 def decompress(dataset: Dataset) -> np.ndarray:
@@ -119,25 +161,14 @@ def decompress(dataset: Dataset) -> np.ndarray:
     syntax = dataset.file_meta.TransferSyntaxUID
     frame = next(encaps.generate_frames(dataset.PixelData, number_of_frames=1))
     is_j2k = syntax in uid.JPEG2000TransferSyntaxes
-    # A decoder allocates what the stream claims, and libjpeg paints grey what is cut off before the end marker.
     if coded_shape(frame, is_j2k) != (dataset.Rows, dataset.Columns, dataset.SamplesPerPixel):
-        raise UserError(CORRUPT)
+        raise UserError(CORRUPT)  # a decoder allocates what the stream claims
     if is_j2k:
-        stored = imagecodecs.jpeg2k_decode(frame)
-    elif b"\xff\xd9" not in frame[frame.rindex(b"\xff\xda") :]:
-        raise UserError(CORRUPT)
-    elif syntax in uid.JPEGLSTransferSyntaxes:
-        stored = imagecodecs.jpegls_decode(frame)
-    else:
-        space = "RGB" if dataset.PhotometricInterpretation == "RGB" else None
-        stored = imagecodecs.jpeg8_decode(frame, colorspace=space, outcolorspace=space)
-    signed = dataset.PixelRepresentation == 1
-    lossy = "Lossless" not in syntax.keyword or syntax == uid.JPEGLSNearLossless
-    if lossy and signed == (stored.dtype.kind == "i"):
-        return stored  # lossy values may overshoot Bits Stored, and must not wrap around
-    unused = max(8 * stored.itemsize - dataset.BitsStored, 0)
-    words = stored.view(f"i{stored.itemsize}" if signed else f"u{stored.itemsize}")
-    return (words << unused) >> unused  # which also extends the sign
+        return imagecodecs.jpeg2k_decode(frame)
+    if syntax in uid.JPEGLSTransferSyntaxes:
+        return imagecodecs.jpegls_decode(frame + jpeg.END)  # a second end marker does no harm
+    space = "RGB" if dataset.PhotometricInterpretation == "RGB" else None
+    return jpeg.decode_whole(frame, partial(imagecodecs.jpeg8_decode, colorspace=space, outcolorspace=space))
 
 
 def coded_shape(frame: bytes, is_j2k: bool) -> tuple[int, ...]:
@@ -149,92 +180,3 @@ def coded_shape(frame: bytes, is_j2k: bool) -> tuple[int, ...]:
     while frame[at + 1] not in (0xC0, 0xC1, 0xC2, 0xC3, 0xF7):  # the start-of-frame markers
         at += 1 if frame[at + 1] == 0xFF else 2 + int.from_bytes(frame[at + 2 : at + 4])
     return struct.unpack_from(">5xHHB", frame, at)
-
-
-def to_grey(stored: np.ndarray, header: Dataset, equalize: bool) -> tuple[np.ndarray, list[str]]:
-    """The grey-scale pipeline of PS3.4 N.2: modality transform, then VOI transform, then one inversion."""
-    notes = []
-    exposed = ~padding(stored, header)
-    if not exposed.any():
-        raise UserError("the image is blank")
-    if header.get("ModalityLUTSequence"):
-        values = look_up(stored, header.ModalityLUTSequence[0], header)
-    else:
-        values = stored.astype(np.float32) * number(header, "RescaleSlope", 1) + number(header, "RescaleIntercept")
-    if not np.isfinite(values).all():
-        raise UserError("the image holds NaN or infinite values; replace them")
-
-    shown = None if equalize else apply_voi(values, header)
-    if shown is not None and not np.ptp(shown[exposed]) > 2 / 255:
-        notes.append("the DICOM window is invalid or hides the whole image, which is scaled by its own range instead")
-        shown = None
-    if shown is None:
-        as_stored = stored.dtype == np.uint8 and not equalize and np.array_equal(stored, values)
-        shown = values / 255 if as_stored else stretch(values, exposed)
-    grey = (255 * shown if equalize else np.rint(255 * shown)).astype(np.uint8)  # MIMIC's conversion truncates
-
-    monochrome1, shape = header.PhotometricInterpretation == "MONOCHROME1", text(header, "PresentationLUTShape")
-    invert = {"INVERSE": True, "IDENTITY": False}.get(shape, monochrome1)
-    if invert != monochrome1:
-        notes.append("the DICOM header contradicts itself on polarity; check that the bones come out white")
-    grey = np.where(exposed, 255 - grey if invert else grey, 0)
-    return equalized(grey) if equalize else grey, notes
-
-
-def padding(stored: np.ndarray, header: Dataset) -> np.ndarray:
-    if not text(header, "PixelPaddingValue"):
-        return np.zeros(stored.shape, bool)
-    first = number(header, "PixelPaddingValue")
-    ends = np.array([first, number(header, "PixelPaddingRangeLimit", first)], int).astype(stored.dtype)  # US or SS
-    return (stored >= ends.min()) & (stored <= ends.max())
-
-
-def apply_voi(values: np.ndarray, header: Dataset) -> np.ndarray | None:
-    """The first VOI table or else the first window (PS3.3 C.11.2), onto 0 to 1. None if there is neither."""
-    if header.get("VOILUTSequence"):
-        table = header.VOILUTSequence[0]
-        shown, depth = look_up(values, table, header), table.LUTDescriptor[2]
-        used = int(entries(table, header).max()).bit_length()
-        if used not in (depth - 1, depth):  # the stated depth can be wrong
-            depth = max(used, 1)
-        return shown / (2**depth - 1)
-    if not (text(header, "WindowCenter") and text(header, "WindowWidth")):
-        return None
-    centre, width = number(header, "WindowCenter"), number(header, "WindowWidth")
-    function = text(header, "VOILUTFunction")
-    if function not in ("SIGMOID", "LINEAR_EXACT"):
-        centre, width = centre - 0.5, width - 1
-    if width <= 0:
-        return np.zeros_like(values)
-    offset = (values - centre) / width
-    return 0.5 + 0.5 * np.tanh(2 * offset) if function == "SIGMOID" else np.clip(offset + 0.5, 0, 1)
-
-
-def look_up(values: np.ndarray, table: Dataset, header: Dataset) -> np.ndarray:
-    outputs = entries(table, header).astype(np.float32)
-    return outputs.take(values.astype(np.int32) - table.LUTDescriptor[1], mode="clip")
-
-
-def entries(table: Dataset, header: Dataset) -> np.ndarray:
-    count, data = table.LUTDescriptor[0] % 2**16 or 2**16, table.LUTData
-    if isinstance(data, bytes):
-        word = ">u2" if header.original_encoding[1] is False else "<u2"
-        data = np.frombuffer(data, word if len(data) >= 2 * count else "u1")
-    if len(data) < count:
-        raise UserError(CORRUPT)
-    return np.asarray(data[:count])
-
-
-def stretch(values: np.ndarray, where: np.ndarray | bool = True) -> np.ndarray:
-    """Onto 0 to 1, by the range of the values `where`."""
-    values = values.astype(np.float64)
-    low, high = values.min(where=where, initial=np.inf), values.max(where=where, initial=-np.inf)
-    values -= low
-    values /= (high - low) or 1
-    return values.clip(0, 1, out=values)
-
-
-def equalized(grey: np.ndarray) -> np.ndarray:
-    """Global histogram equalisation with OpenCV's mapping, which made MIMIC's JPGs."""
-    below = np.bincount(grey.ravel(), minlength=256).cumsum()
-    return np.rint(255 * stretch(below, below > 0)).astype(np.uint8)[grey]

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from datetime import date
+from enum import IntEnum
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from rrg.errors import UserError
@@ -14,11 +17,16 @@ from rrg.errors import UserError
 if TYPE_CHECKING:
     from pydicom import Dataset
 
-RADIOGRAPHY = {"CR", "DX", "DR", "RG"}
-UNSTATED = {"", "OT", "SC"}  # secondary captures
-OTHER_MODALITIES = {"CT", "MR", "US", "MG", "NM", "PT", "XA", "RF", "PX", "IO", "SR", "PR", "KO", "SEG", "DOC"}
-CHEST = ("CHEST", "THORAX", "LUNG", "HEART", "RIB")
-DX_FOR_PROCESSING = "1.2.840.10008.5.1.4.1.1.1.1.1"
+FRONTAL = re.compile(r"\b(PA|AP|FRONTAL|POSTERO ?ANTERIOR|ANTERO ?POSTERIOR)\b")
+LATERAL = re.compile(r"\b(LL|RL|[LR]?LAT|LATERALE?|SEITLICH|PROFIL|PERFIL)\b")
+
+
+class Projection(IntEnum):
+    """In the model's order, so that an unknown view takes the place that a known one leaves."""
+
+    FRONTAL = 0
+    UNKNOWN = 1
+    LATERAL = 2
 
 
 @dataclass(frozen=True, slots=True, repr=False)  # a repr would carry the patient into logs
@@ -29,7 +37,9 @@ class Header:
     IssuerOfPatientID: str = ""
     PatientName: str = ""
     PatientBirthDate: str = ""
+    PatientAge: str = ""
     PatientSex: str = ""
+    QualityControlSubject: str = ""
     PatientIdentityRemoved: str = ""
     DeidentificationMethod: str = ""
 
@@ -43,13 +53,18 @@ class Header:
 
     SeriesInstanceUID: str = ""
     SeriesDescription: str = ""
+    ProtocolName: str = ""
     SOPInstanceUID: str = ""
     SOPClassUID: str = ""
     Modality: str = ""
+    ImageType: str = ""
+    ConversionType: str = ""
+    QualityControlImage: str = ""
     PresentationIntentType: str = ""
     AcquisitionDate: str = ""
     AcquisitionTime: str = ""
     BodyPartExamined: str = ""
+    AnatomicRegionSequence: str = ""
     ViewPosition: str = ""
     ViewCodeSequence: str = ""
     PatientOrientation: str = ""
@@ -71,18 +86,18 @@ def text(dataset: Dataset, keyword: str) -> str:
 
     try:
         found = dataset.get(keyword)  # pydicom parses an attribute on first use
-        if keyword.endswith("CodeSequence"):
+        if keyword.endswith("Sequence"):
             return text(found[0], "CodeMeaning") if found else ""
+        parts = found if isinstance(found, MultiValue | list) else [found]
+        return "\\".join(str(part) for part in parts if part is not None).strip()
     except Exception:
         raise UserError(f"the DICOM attribute {keyword} is malformed; export the file again") from None
-    parts = found if isinstance(found, MultiValue | list) else [found]
-    return "\\".join(str(part) for part in parts if part is not None).strip()
 
 
 def number(dataset: Dataset, keyword: str, default: float = 0) -> float:
-    """An attribute's first value."""
+    """An attribute's first value. Some equipment writes its locale's decimal comma."""
     try:
-        found = float(text(dataset, keyword).split("\\")[0] or default)
+        found = float(text(dataset, keyword).split("\\")[0].replace(",", ".") or default)
     except ValueError:
         found = math.nan
     if not math.isfinite(found):
@@ -98,26 +113,22 @@ def iso_date(text: str) -> str:
         return ""
 
 
-def refusal(header: Header) -> str | None:
-    """Why the object is not one finished radiograph."""
-    modality = header.Modality.upper()
-    if modality not in RADIOGRAPHY | UNSTATED:
-        name = modality if modality in OTHER_MODALITIES else "another kind"
-        return f"the DICOM modality is {name}, not a radiograph; pass a chest CR or DX image"
-    if header.SOPClassUID == DX_FOR_PROCESSING or header.PresentationIntentType == "FOR PROCESSING":
-        return "the DICOM image is raw detector data (for processing); pass the one for presentation"
-    if header.NumberOfFrames > 1:
-        return "the DICOM object is multi-frame; pass a single radiograph"
-    return None
+@lru_cache(1024)
+def words(*texts: str) -> str:
+    """Free text as capital words between single spaces: `Tórax_p.a.` becomes `TORAX PA`."""
+    plain = unicodedata.normalize("NFKD", " ".join(texts).upper())
+    plain = re.sub(r"[\u0300-\u036f]|(?<=(?<![A-Z])[AP])[./-](?=[AP]\b)", "", plain)  # accents, and the dot in P.A.
+    return " ".join(re.findall(r"[^\W\d_]+", plain))
 
 
-def doubts(header: Header) -> list[str]:
-    warnings = []
-    if header.Modality.upper() in UNSTATED:
-        warnings.append("the DICOM header does not say that the image is a radiograph")
-    if header.BodyPartExamined and not any(word in header.BodyPartExamined.upper() for word in CHEST):
-        warnings.append("the DICOM header names a body part other than the chest")
-    return warnings
+def projection(header: Header) -> Projection:
+    """By the first attribute that settles it. A third of real headers have no View Position."""
+    for description in filter(None, (header.ViewPosition, header.ViewCodeSequence, header.SeriesDescription)):
+        frontal, lateral = bool(FRONTAL.search(words(description))), bool(LATERAL.search(words(description)))
+        if frontal != lateral:
+            return Projection.FRONTAL if frontal else Projection.LATERAL
+    # The rows of a lateral view run to the patient's front or back. "L" proves nothing: it is a common default.
+    return Projection.LATERAL if header.PatientOrientation.startswith(("A", "P")) else Projection.UNKNOWN
 
 
 def check_patient(headers: Sequence[Header]) -> None:

@@ -9,23 +9,25 @@ import io
 import math
 import os
 import stat
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, Union
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from rrg import dicom
+from rrg import dicom, jpeg
+from rrg.checks import Notice, doubts, refusal
 from rrg.errors import UserError
-from rrg.header import Header, doubts, read_header, refusal
+from rrg.greyscale import spread, stretch
+from rrg.header import Header, read_header
 from rrg.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 
 if TYPE_CHECKING:
     import pydicom
 
 Source: TypeAlias = Union[str, os.PathLike[str], bytes, np.ndarray, "pydicom.Dataset"]
-Box: TypeAlias = tuple[float, float, float, float]
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 SIGNATURES = {"PNG": (b"\x89PNG",), "JPEG": (b"\xff\xd8\xff",), "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")}
@@ -33,6 +35,7 @@ SIGNATURE_BYTES = 132
 PNG_DEPTH_AT = 24
 MIN_SIDE = 8
 MAX_ASPECT = 10
+MIN_CONTRAST = 40  # grey levels
 TOO_MANY_PIXELS = f"the image is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
 SEVERAL_FRAMES = "the file holds several frames; save the radiograph as a single image"
 
@@ -64,7 +67,7 @@ class Preprocessing:
 @dataclass(frozen=True)
 class Radiograph:
     pixels: np.ndarray  # uint8 [size, size], bones white
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     header: pydicom.Dataset | None = None  # without the pixel data
     record: Header | None = None  # what `header` says
 
@@ -82,15 +85,35 @@ def read_image(source: Source, preprocessing: Preprocessing) -> Radiograph:
     try:
         if kind == "DICOM":
             return from_dicom(dicom.read_dataset(io.BytesIO(data)), preprocessing)
-        if kind == "JPEG":
-            return from_jpeg(data, preprocessing)
-        return finish(open_png(data) if kind == "PNG" else open_tiff(data), preprocessing)
+        decode = {"PNG": open_png, "JPEG": open_jpeg, "TIFF": open_tiff}[kind]
+        return finish(decode(data), preprocessing)
     except UserError:
         raise
     except Image.DecompressionBombError:
         raise UserError(TOO_MANY_PIXELS) from None
     except Exception:  # decoders raise nearly every type, with text that may quote the file
         raise UserError(f"the {kind} file is truncated or corrupt; copy or export it again") from None
+
+
+def peek_header(source: Source) -> Header | None:
+    """A DICOM's header, without reading its pixels. None for anything else: `read_image` says what is wrong."""
+    dicom.silence_parsers()
+    with suppress(UserError, OSError, ValueError):
+        if dicom.is_dataset(source):
+            return read_header(source)
+        if isinstance(source, bytes | bytearray | memoryview):
+            return header_in(io.BytesIO(source))
+        if isinstance(source, str | os.PathLike) and Path(source).is_file():
+            with Path(source).open("rb") as file:
+                return header_in(file)
+    return None
+
+
+def header_in(file: BinaryIO) -> Header | None:
+    if not dicom.is_dicom(file.read(SIGNATURE_BYTES)):
+        return None
+    file.seek(0)
+    return read_header(dicom.read_dataset(file, header_only=True))
 
 
 def image_format(data: bytes) -> str | None:
@@ -140,14 +163,15 @@ def from_dicom(dataset: pydicom.Dataset, preprocessing: Preprocessing) -> Radiog
     return Radiograph(image.pixels, (*doubts(header), *notes, *image.warnings), dicom.without_pixels(dataset), header)
 
 
-def from_jpeg(data: bytes, preprocessing: Preprocessing) -> Radiograph:
+def open_jpeg(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=["JPEG"])
     check_size(*image.size)
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        return finish(ImageOps.exif_transpose(image), preprocessing)
-    # libjpeg decodes at 1/2, 1/4 or 1/8 for less work. Twice the wanted side keeps the result that of a full decode.
-    reduced = image.draft(None, (2 * preprocessing.short_side,) * 2)
-    return finish(image, preprocessing, reduced[1] if reduced else None)
+
+    def decode(stream: bytes) -> np.ndarray:
+        decoded = Image.open(io.BytesIO(stream), formats=["JPEG"])
+        return np.asarray(decoded.convert("RGB") if decoded.mode == "CMYK" else decoded)
+
+    return upright(from_array(jpeg.decode_whole(data, decode)), image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
 def open_png(data: bytes) -> Image.Image:
@@ -213,22 +237,27 @@ def from_array(values: np.ndarray) -> Image.Image:
         if channels in (2, 4):
             values, alpha = values[..., :-1], values[..., -1:]
             opacity = np.clip(alpha / (alpha.max() or 1), 0, 1)
-        values = np.rint(255 * dicom.stretch(values) * opacity).astype(np.uint8)
+        values = np.rint(255 * stretch(values) * opacity).astype(np.uint8)
     return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
 
-def finish(image: Image.Image, preprocessing: Preprocessing, box: Box | None = None) -> Radiograph:
-    """Make an 8-bit image grey and of the model's size. `box` is the part of it that the picture covers."""
+def finish(image: Image.Image, preprocessing: Preprocessing) -> Radiograph:
+    """Make an 8-bit image grey and of the model's size."""
     warnings = []
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
     if image.mode != "L" and is_colourful(image):
-        warnings.append("the image is in colour, so it may be a photograph and not a radiograph")
+        warnings.append(Notice("the image is in colour, so it may be a photograph and not a radiograph", "colour"))
     if 2 * max(image.size) < preprocessing.size:
-        warnings.append(f"the image has only {image.width} x {image.height} pixels, far fewer than the model takes")
-    pixels = np.array(fit(image.convert("L"), preprocessing, box))
+        text = f"the image has only {image.width} x {image.height} pixels, far fewer than the model takes"
+        warnings.append(Notice(text, "few-pixels"))
+    pixels = np.array(fit(image.convert("L"), preprocessing))
     if np.ptp(pixels) <= 2:  # lossy compression leaves a ripple on a flat image
         raise UserError("the image is blank")
+    if spread(pixels) < MIN_CONTRAST:
+        warnings.append(
+            Notice("the image has hardly any contrast: it is nearly all black, white or grey", "low-contrast")
+        )
     return Radiograph(pixels, tuple(warnings))
 
 
@@ -238,11 +267,13 @@ def is_colourful(image: Image.Image) -> bool:
     return bool((np.ptp(sample, axis=2) > 20).mean() > 0.1)
 
 
-def fit(image: Image.Image, preprocessing: Preprocessing, box: Box | None) -> Image.Image:
-    size, resample = preprocessing.size, FILTERS[preprocessing.resample]
-    if preprocessing.resize is None:
-        return image.resize((size, size), resample, box)
-    extent = box[2:] if box else image.size
-    width, height = (int(preprocessing.resize * side / min(extent)) for side in extent)
+def fit(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
+    width = height = size = preprocessing.size
+    if preprocessing.resize is not None:
+        width, height = (int(preprocessing.resize * side / min(image.size)) for side in image.size)
+    # Each of the two passes rounds, and Pillow's versions differ in their order. This is Pillow 13's.
+    columns_first = image.height - height > max(0, 2 * (image.width - width))
+    resample = FILTERS[preprocessing.resample]
+    halfway = image.resize((image.width, height) if columns_first else (width, image.height), resample)
     left, top = (width - size) // 2, (height - size) // 2
-    return image.resize((width, height), resample, box).crop((left, top, left + size, top + size))
+    return halfway.resize((width, height), resample).crop((left, top, left + size, top + size))

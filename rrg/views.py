@@ -1,26 +1,27 @@
-"""The images of one study, in the order and number that the model takes: frontal, then lateral."""
+"""The choice among a study's images, in the order and number that the model takes: frontal, then lateral."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import IntEnum
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rrg.checks import OTHER_MODALITIES, UNSTATED, Notice, doubts, refusal, wrong_picture
 from rrg.errors import UserError
-from rrg.header import Header, check_patient, differ, doubts, refusal
-from rrg.images import Preprocessing, Source, read_image
+from rrg.header import Header, Projection, check_patient, differ, projection, words
+from rrg.images import Preprocessing, Source, peek_header, read_image
 
-FRONTAL_WORDS = {"PA", "AP", "FRONTAL", "POSTEROANTERIOR", "ANTEROPOSTERIOR", "POSTERO", "ANTERO"}
-LATERAL_WORDS = {"LL", "RL", "LAT", "LATERAL"}
-
-
-class Projection(IntEnum):
-    """In the model's order, so that an unknown view takes the place that a known one leaves."""
-
-    FRONTAL = 0
-    UNKNOWN = 1
-    LATERAL = 2
+SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
+MODALITY_WORDS = {  # as people write them in a manifest; the first that matches counts
+    "CT": r"\b(HR|LD)?CT(PA|A)?\b|TOMOGRA",
+    "MR": r"\bMR[IT]\b|MAGNETIC",
+    "US": r"ULTRAS|SONOGRA|ECHO",
+    "MG": r"MAMMO",
+    "PT": r"\bPET\b",
+    "XA": r"ANGIO|FLUORO",
+    "DX": r"\b(CR|DX|DR|RG|RX|C?XR|X ?RAYS?)\b|RADIOGRA|FILM|NTGEN|^$",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,70 +36,159 @@ class Listed:
 @dataclass(frozen=True)
 class Views:
     pixels: np.ndarray  # uint8 [views, size, size]
-    warnings: tuple[str, ...]
+    warnings: tuple[Notice, ...]
     headers: tuple[Header, ...]  # of the DICOM sources, in the order of `pixels`
     order: tuple[int, ...]  # indices into the sources, each once
 
 
-def read_views(sources: Sequence[Source], views: int, preprocessing: Preprocessing) -> Views:
+def read_views(sources: Sequence[Source | Listed], views: int, preprocessing: Preprocessing) -> Views:
+    """Of a study's listed files, or of too many with one Study Instance UID, the best are read. Otherwise all are."""
     if len(sources) == 0:
         raise UserError("no image was given")
-    if len(sources) > views:
+    headers = [describe(source) for source in sources]
+    uids = {header.StudyInstanceUID for header in headers}
+    if isinstance(sources[0], Listed) or (len(sources) > views and len(uids) == 1 and "" not in uids):
+        order = choose(headers, views)
+    elif len(sources) <= views:
+        order = sorted(range(len(sources)), key=lambda index: projection(headers[index]))
+    else:
         raise UserError(
             f"{len(sources)} images were given, but the model takes {views} per study; "
             "for batch mode, pass a folder or a manifest to infer.py"
         )
+
     images, warnings = [], []
-    for position, source in enumerate(sources, 1):
-        which = f"image {position}: " if len(sources) > 1 else ""
+    for index in order:
+        source, which = sources[index], f"image {index + 1}: " if len(sources) > 1 else ""
         try:
-            images.append(read_image(source, preprocessing))
+            if reason := refusal(headers[index]):
+                raise UserError(reason)
+            images.append(read_image(source.path if isinstance(source, Listed) else source, preprocessing))
         except UserError as error:
             raise UserError(f"{which}{error}") from None
-        warnings += [which + warning for warning in images[-1].warnings]
+        found = dict.fromkeys([*doubts(headers[index]), *images[-1].warnings])
+        warnings += [Notice(which + warning, warning.code) for warning in found]
+    warnings += check_study(headers, order, views)
+    pixels = np.stack([images[slot % len(images)].pixels for slot in range(views)])
+    return Views(pixels, tuple(warnings), tuple(image.record for image in images if image.record), tuple(order))
 
-    projections = [projection(image.record or Header()) for image in images]
-    order = sorted(range(len(images)), key=projections.__getitem__)
-    headers = [header for index in order if (header := images[index].record)]
-    check_patient(headers)
-    if differ(headers, "StudyInstanceUID"):
-        warnings.append("the images belong to different studies")
-    if set(projections) == {Projection.LATERAL}:
-        warnings.append("only a lateral view was given, and the model expects a frontal one")
-    if len(images) > 1 and set(projections) == {Projection.FRONTAL}:
-        warnings.append("both images are frontal views, and the model expects a frontal and a lateral one")
-    if len(images) < views:
-        warnings.append("the model takes two views and was given one, which it sees twice")
-    pixels = np.stack([images[order[slot % len(order)]].pixels for slot in range(views)])
-    return Views(pixels, tuple(warnings), tuple(headers), tuple(order))
+
+def select(images: Sequence[Listed], views: int) -> tuple[list[int], list[Notice]]:
+    """The indices that `read_views` would read, and its warnings from the headers. A lone image is not opened."""
+    headers = [describe(image) if len(images) > 1 else as_header(image) for image in images]
+    order = choose(headers, views)
+    if reason := refusal(headers[order[0]]):
+        raise UserError(reason)
+    warnings = [warning for index in order for warning in doubts(headers[index])]
+    return order, warnings + check_study(headers, order, views)
 
 
 def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
     """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
-    return tuple(images[index][0] for index in ranked([Header(ViewPosition=view) for _, view in images]))
+    return tuple(images[index][0] for index in ranked([as_header(Listed(*image)) for image in images]))
+
+
+def describe(source: Source | Listed) -> Header:
+    """A DICOM's own header, completed by the manifest. A modality that either rules out stays ruled out."""
+    listed = as_header(source if isinstance(source, Listed) else Listed(""))
+    header = peek_header(source.path if isinstance(source, Listed) else source)
+    if header is None:
+        return listed
+    if listed.ViewPosition and projection(header) == Projection.UNKNOWN:
+        header = replace(header, ViewPosition=listed.ViewPosition)
+    return replace(header, Modality=listed.Modality) if refusal(listed) else header
+
+
+def as_header(image: Listed) -> Header:
+    view, modality = words(image.view), words(image.modality)
+    if modality not in OTHER_MODALITIES:
+        modality = next((code for code, pattern in MODALITY_WORDS.items() if re.search(pattern, modality)), "OT")
+    return Header(ViewPosition={"F": "FRONTAL", "L": "LATERAL"}.get(view, view), Modality=modality)
+
+
+def choose(headers: Sequence[Header], views: int) -> list[int]:
+    """The best image, and beside it only what is as sound. A study with nothing usable keeps one, for the error."""
+    best, *others = ranked(headers)
+    chosen = [best]
+    for index in others:
+        other = headers[index]
+        is_lesser_copy = is_lateral(other) == is_lateral(headers[best]) and generation(other) > generation(
+            headers[best]
+        )
+        if not (refusal(other) or unfitness(other) > unfitness(headers[best]) or is_lesser_copy):
+            chosen.append(index)
+    return sorted(chosen[:views], key=lambda index: projection(headers[index]))
 
 
 def ranked(headers: Sequence[Header]) -> list[int]:
-    """The index of a study's best image, then the others: the sound before the doubtful, and the most unlike first."""
+    """The index of a study's best image, then the others, of which the most unlike it comes first."""
     if len(headers) < 2:
         return list(range(len(headers)))
-    doubt = [2 if refusal(header) else int(bool(doubts(header))) for header in headers]
-    side = [projection(header) for header in headers]
     newest_first = sorted(range(len(headers)), key=lambda i: acquired(headers[i]), reverse=True)  # a retake wins
-    best, *others = sorted(newest_first, key=lambda i: (doubt[i], side[i], headers[i].ViewPosition != "PA"))
-    return [best, *sorted(others, key=lambda i: (doubt[i], -abs(side[i] - side[best])))]
+    best, *others = sorted(newest_first, key=lambda i: demerits(headers[i]))
+    return [best, *sorted(others, key=lambda i: -abs(projection(headers[i]) - projection(headers[best])))]
+
+
+def demerits(header: Header) -> tuple[int, ...]:
+    """The gravest first."""
+    side = projection(header)
+    return (
+        unfitness(header),
+        is_lateral(header),
+        is_secondary(header),
+        side,
+        generation(header),
+        header.ViewPosition != "PA",
+    )
+
+
+def unfitness(header: Header) -> int:
+    return 2 if refusal(header) else int(bool(wrong_picture(header)))
+
+
+def generation(header: Header) -> int:
+    """How far an image is from the detector's own: 0 for an original, 1 if derived from one, 2 if secondary."""
+    return 2 if is_secondary(header) else int("DERIVED" in header.ImageType)
+
+
+def is_secondary(header: Header) -> bool:
+    captured = header.SOPClassUID.startswith(SECONDARY_CAPTURE) or header.Modality.upper() in UNSTATED
+    return captured or "SECONDARY" in header.ImageType
+
+
+def is_lateral(header: Header) -> bool:
+    return projection(header) == Projection.LATERAL
 
 
 def acquired(header: Header) -> str:
-    return header.AcquisitionDate + header.AcquisitionTime[:6].ljust(6, "0")
+    return header.AcquisitionDate + header.AcquisitionTime.replace(":", "")[:6].ljust(6, "0")
 
 
-def projection(header: Header) -> Projection:
-    """By the first attribute that settles it. A third of real headers have no View Position."""
-    for description in (header.ViewPosition, header.ViewCodeSequence, header.SeriesDescription):
-        words = set(re.findall("[A-Z]+", description.upper()))
-        frontal, lateral = bool(words & FRONTAL_WORDS), bool(words & LATERAL_WORDS)
-        if frontal != lateral:
-            return Projection.FRONTAL if frontal else Projection.LATERAL
-    # The rows of a lateral view run to the patient's front or back. "L" proves nothing: it is a common default.
-    return Projection.LATERAL if header.PatientOrientation.startswith(("A", "P")) else Projection.UNKNOWN
+def check_study(headers: Sequence[Header], order: Sequence[int], views: int) -> list[Notice]:
+    """Refuse two patients, even if only one's images were chosen, and warn of views that the model does not expect."""
+    check_patient(headers)
+    sides = {projection(headers[index]) for index in order}
+    found = []
+    if differ(headers, "StudyInstanceUID"):
+        found.append(Notice("the images belong to different studies", "different-studies"))
+    if sides == {Projection.LATERAL}:
+        found.append(Notice("only a lateral view was given, and the model expects a frontal one", "lateral-only"))
+    if len(order) > 1 and sides == {Projection.FRONTAL}:
+        text = "both images are frontal views, and the model expects a frontal and a lateral one"
+        found.append(Notice(text, "two-frontal-views"))
+    if len(order) < views:
+        found.append(Notice("the model takes two views and was given one, which it sees twice", "missing-view"))
+    if left_out := Counter(kind(header) for index, header in enumerate(headers) if index not in order):
+        names = ", ".join(f"{count} {name}" for name, count in left_out.items())
+        found.append(Notice(f"a view of the study was left out and not read: {names}", "view-left-out"))
+    return found
+
+
+def kind(header: Header) -> str:
+    """What to call an image that was left out."""
+    if refusal(header):
+        return "unusable"
+    if signs := wrong_picture(header):
+        return signs[0].code.replace("-", " ")
+    side = projection(header)
+    return "of unknown projection" if side == Projection.UNKNOWN else side.name.lower()

@@ -44,9 +44,9 @@ def without_preamble():
     return file.getvalue()
 
 
-def table(outputs, first=0, depth=16, vr="OW"):
+def table(outputs, first=0, depth=16, vr="OW", count=0):
     item = Dataset()
-    item.add_new("LUTDescriptor", "US" if first >= 0 else "SS", [len(outputs) % 2**16, first, depth])
+    item.add_new("LUTDescriptor", "US" if first >= 0 else "SS", [count or len(outputs) % 2**16, first, depth])
     item.add_new("LUTData", vr, outputs.tobytes() if vr == "OW" else outputs.tolist())
     return [item]
 
@@ -76,6 +76,15 @@ ENCODED = {
     "jpeg-ls signed": compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(SIGNED.view("u2") & 4095), SIGNED),
     "jpeg 2000": compressed(uid.JPEG2000Lossless, j2k(DEEP)),
     "jpeg 2000 signed": compressed(uid.JPEG2000Lossless, j2k(SIGNED), SIGNED),
+    "jpeg 2000 deeper than the header": compressed(
+        uid.JPEG2000Lossless, imagecodecs.jpeg2k_encode(DEEP * 4, codecformat="j2k", bitspersample=14)
+    ),
+    "lossy jpeg, no end": compressed(uid.JPEGExtended12Bit, imagecodecs.jpeg8_encode(DEEP, 95, bitspersample=12)[:-2]),
+    "lossless jpeg, no end": compressed(uid.JPEGLosslessSV1, LOSSLESS[:-2]),
+    "jpeg-ls, no end": compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(DEEP)[:-2]),
+    "decimal commas": native(uid.ImplicitVRLittleEndian, RescaleSlope="1.000", **WINDOW)
+    .replace(b"2040.5", b"2040,5")
+    .replace(b"1.000", b"1,000"),
     "htj2k": compressed(uid.HTJ2KLossless, imagecodecs.htj2k_encode(DEEP, reversible=True)),
 }
 
@@ -116,7 +125,15 @@ PIPELINES = {
     "monochrome1": make_dicom(4080 - DEEP, PhotometricInterpretation="MONOCHROME1", **WINDOW),
     "inverted once": make_dicom(4080 - DEEP, PhotometricInterpretation="MONOCHROME1", PresentationLUTShape="INVERSE"),
     "rescaled": make_dicom(DEEP // 2 + 100, RescaleSlope=2, RescaleIntercept=-200, **WINDOW),
-    "negative slope": make_dicom(4080 - DEEP, RescaleSlope=-1, RescaleIntercept=4080, **WINDOW),
+    "high bit 15": make_dicom(DEEP << 4 | 5, BitsStored=12, HighBit=15, **WINDOW),
+    "high bit 13, signed": make_dicom(SIGNED << 2, BitsStored=12, HighBit=13, WindowCenter=-7.5, WindowWidth=4081),
+    "high bit overstated": make_dicom(DEEP, BitsStored=12, HighBit=15, **WINDOW),
+    "sign not extended": make_dicom(SIGNED & 4095, BitsStored=12, HighBit=11),
+    "deeper than the header": make_dicom(DEEP * 16, BitsStored=12, HighBit=11),
+    "one bit deeper than the header": make_dicom(DEEP * 2, BitsStored=12, HighBit=11),
+    "overlay just above the picture": make_dicom(DEEP | (DEEP.T > 2000).astype("u2") << 12, BitsStored=12, HighBit=11),
+    "label beyond the stored bits": make_dicom(np.where(GREY == 255, 65520, DEEP), BitsStored=12, HighBit=11),
+    "voi table one short": make_dicom(DEEP, VOILUTSequence=table((RAMP * 65535).astype("<u2")[:-1], count=4096)),
     "empty attributes": make_dicom(DEEP, RescaleSlope="", WindowCenter="", WindowWidth="", VOILUTSequence=[]),
     "first window": make_dicom(DEEP, WindowCenter=[2040.5, 10], WindowWidth=[4081, 5]),
     "modality table": make_dicom(SQUARED, ModalityLUTSequence=table(ROOTS * 16), **WINDOW),
@@ -169,12 +186,24 @@ def test_equalisation_is_mimics_conversion_and_ignores_the_window():
         (DEEP, {"WindowCenter": 0, "WindowWidth": 0}, "window"),
         (DEEP, {"WindowCenter": 30_000, "WindowWidth": 100}, "window"),
         (4080 - DEEP, {"PresentationLUTShape": "INVERSE"}, "polarity"),
+        (4080 - DEEP, {"RescaleSlope": -1, "RescaleIntercept": 4080, **WINDOW}, "polarity"),
+        (4080 - DEEP, {"VOILUTSequence": table(((1 - RAMP) * 65535).astype("<u2"))}, "polarity"),
+        (DEEP, {"WindowCenter": 8192, "WindowWidth": 16384}, "window"),
+        (DEEP, {"WindowCenter": 256, "WindowWidth": 512}, "window"),
+        (DEEP, {"WindowCenter": 5500, "WindowWidth": 4096}, "window"),
+        (DEEP // 16, {"VOILUTSequence": table((RAMP * 65535).astype("<u2"))}, "window"),
+        (DEEP * 2, {"BitsStored": 12, "HighBit": 11, **WINDOW}, "Bits Stored"),
     ],
 )
 def test_doubtful_images_are_read_with_a_warning(pixels, attributes, warning):
     image = read_image(make_dicom(pixels, **attributes), AS_IS)
     assert np.array_equal(image.pixels, GREY)
     assert len(image.warnings) == 1 and warning in image.warnings[0]
+
+
+def test_a_wide_blank_border_is_no_fault_of_the_window():
+    image = read_image(make_dicom(np.pad(DEEP, 64), **WINDOW), Preprocessing(size=192))
+    assert np.array_equal(image.pixels, np.pad(GREY, 64)) and image.warnings == ()
 
 
 def resized(frame, layout):
@@ -196,6 +225,14 @@ REFUSED = {
     "huge jpeg inside": (compressed(uid.JPEGLosslessSV1, resized(LOSSLESS, ">HH")), "corrupt"),
     "huge jpeg 2000 inside": (compressed(uid.JPEG2000, resized(j2k(DEEP), ">II")), "corrupt"),
     "half a jpeg inside": (compressed(uid.JPEGLosslessSV1, LOSSLESS[:2000]), "corrupt"),
+    "half a jpeg, closed again": (compressed(uid.JPEGLosslessSV1, LOSSLESS[:2000] + b"\xff\xd9"), "corrupt"),
+    "a jpeg short of a few bytes": (compressed(uid.JPEGLosslessSV1, LOSSLESS[:-8]), "corrupt"),
+    "half a jpeg-ls inside": (compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(DEEP)[:2000]), "corrupt"),
+    "a jpeg-ls short of a few bytes": (
+        compressed(uid.JPEGLSLossless, imagecodecs.jpegls_encode(DEEP)[:-12]),
+        "corrupt",
+    ),
+    "half a voi table": (make_dicom(DEEP, VOILUTSequence=table(ROOTS[:2048], count=4096)), "shorter"),
     "half a jpeg 2000 inside": (compressed(uid.JPEG2000, j2k(DEEP)[:1000]), "corrupt"),
     "video": (compressed(uid.MPEG2MPML, LOSSLESS), "transfer syntax"),
     "window in words": (ENCODED["explicit"].replace(b"2040.5", b"middle"), "WindowCenter"),

@@ -128,13 +128,27 @@ def test_resize_scales_the_short_side_and_crops_the_centre():
 
 
 @pytest.mark.parametrize("preprocessing", [SMALL, Preprocessing(32, 40, "bicubic")])
-def test_a_large_jpeg_is_decoded_small_to_the_same_picture(preprocessing, monkeypatch):
+def test_a_large_jpeg_gives_the_pixels_of_its_array(preprocessing):
     data = saved(phantom(753, 629), "JPEG", quality=95)
-    full = read_image(np.asarray(Image.open(io.BytesIO(data))), preprocessing).pixels
-    decoded, resize = [], Image.Image.resize
-    monkeypatch.setattr(Image.Image, "resize", lambda self, *a: decoded.append(self.width) or resize(self, *a))
-    assert distance(read_image(data, preprocessing).pixels, full) <= 2
-    assert decoded[0] <= 158
+    as_array = read_image(np.asarray(Image.open(io.BytesIO(data))), preprocessing).pixels
+    assert distance(read_image(data, preprocessing).pixels, as_array) == 0
+
+
+@pytest.mark.parametrize("form", ["jpeg", "jpeg progressive rgb"])
+def test_a_jpeg_may_lack_its_end_marker(form):
+    assert distance(read_image(FORMS[form][:-2], SMALL).pixels, read_image(FORMS[form], SMALL).pixels) == 0
+
+
+def test_a_jpeg_that_was_cut_and_closed_again_is_refused():
+    with pytest.raises(UserError, match="truncated"):
+        read_image(FORMS["jpeg"][:-400] + b"\xff\xd9", SMALL)
+    assert read_image(saved(np.pad(GREY, 32, constant_values=128), "JPEG"), SMALL).warnings == ()
+
+
+def test_a_dark_image_with_a_bright_label_draws_a_warning():
+    labelled = DEEP // 16
+    labelled[:3, :8] = 4095
+    assert [warning.code for warning in read_image(labelled, SMALL).warnings] == ["low-contrast"]
 
 
 def test_colour_draws_a_warning_but_a_coloured_label_does_not():

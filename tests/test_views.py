@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 from fake_dicom import make_dicom, phantom
-from pydicom import Dataset
+from PIL import Image
+from pydicom import Dataset, uid
 
 from rrg.errors import UserError
 from rrg.images import Preprocessing
-from rrg.views import frontal_first, read_views
+from rrg.views import Listed, frontal_first, read_views, select
 
 AS_IS = Preprocessing(size=32)
 FRONT = phantom(32, 32)
@@ -98,3 +99,132 @@ def test_refusals(sources, reason):
 )
 def test_frontal_first(views, order):
     assert frontal_first(list(zip("abc", views.split(","), strict=False))) == tuple(order)
+
+
+def codes(views):
+    return [warning.code for warning in views.warnings]
+
+
+@pytest.mark.parametrize(
+    "attributes, code",
+    [
+        ({"PatientOrientation": ["R", "F"]}, "orientation"),
+        ({"PatientOrientation": ["L", "H"]}, "orientation"),
+        ({"PatientOrientation": ["FP", "L"]}, "orientation"),
+        ({"BodyPartExamined": "", "StudyDescription": "XR KNEE LEFT"}, "other-body-part"),
+        ({"SeriesDescription": "Hands_AP", "StudyDescription": "Chest and hands"}, "other-body-part"),
+        ({"BodyPartExamined": None, "AnatomicRegionSequence": view_code("Lumbar spine")}, "other-body-part"),
+        ({"ProtocolName": "Épaule droite"}, "other-body-part"),
+        ({"PatientAge": "006W"}, "child"),
+        ({"PatientAge": "011Y"}, "child"),
+        ({"PatientBirthDate": "20240506"}, "child"),
+        ({"QualityControlImage": "YES"}, "phantom"),
+        ({"StudyDescription": "Weekly QA"}, "phantom"),
+        ({"SeriesDescription": "Chest PA soft-tissue"}, "derived-image"),
+        ({"ImageType": ["DERIVED", "PRIMARY", "SUBTRACTION"]}, "derived-image"),
+        ({"ConversionType": "SD"}, "document"),
+        ({"SeriesDescription": "Dose Report"}, "document"),
+        ({"ViewPosition": "LLD"}, "unusual-view"),
+    ],
+)
+def test_a_doubtful_header_draws_its_warning_and_changes_no_pixel(attributes, code):
+    views = read_views([make_dicom(FRONT, **attributes)], 1, AS_IS)
+    assert codes(views) == [code] and np.array_equal(views.pixels[0], FRONT)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {"PatientOrientation": ["L", "F"], "ImageType": ["DERIVED", "PRIMARY", "POST_PROCESSED"]},
+        {"StudyDescription": "XR CHEST AND ABDOMEN", "PatientAge": "018Y"},
+        {"StudyDescription": "Pelvis, trauma", "SeriesDescription": "Tórax p.a."},
+        {"BodyPartExamined": "PORT CHEST", "SeriesDescription": "AP, arms up", "QualityControlImage": "NO"},
+        {"PatientBirthDate": "19000101", "StudyDate": "19000101"},
+        {"SOPClassUID": uid.SecondaryCaptureImageStorage, "ConversionType": "WSD"},
+    ],
+)
+def test_an_ordinary_header_draws_none(attributes):
+    assert read_views([make_dicom(FRONT, **attributes)], 1, AS_IS).warnings == ()
+
+
+def listed(folder, *datasets):
+    for number, dataset in enumerate(datasets):
+        dataset.save_as(folder / f"{number}.dcm")
+    return [Listed(str(folder / f"{number}.dcm")) for number in range(len(datasets))]
+
+
+@pytest.mark.parametrize("views", [1, 2])
+def test_the_best_views_are_chosen_and_the_others_named(tmp_path, views):
+    study = listed(
+        tmp_path,
+        make_dicom(FRONT, SOPClassUID=uid.DigitalXRayImageStorageForProcessing, AcquisitionTime="120000"),
+        make_dicom(FRONT, BodyPartExamined="KNEE", AcquisitionTime="120000"),
+        make_dicom(FRONT, ViewPosition="AP", AcquisitionTime="120000"),
+        make_dicom(FRONT, ViewPosition=None),
+        make_dicom(FRONT, AcquisitionTime="100000"),
+        make_dicom(FRONT, AcquisitionTime="1005", PatientOrientation=["R", "F"]),
+        lateral(PatientOrientation=["R", "F"]),
+    )
+    found = read_views(study, views, AS_IS)
+    assert found.order == (5, 6)[:views] and codes(found) == ["orientation", "view-left-out"]
+    assert "1 unusable, 1 other body part, 2 frontal" in found.warnings[1]
+    assert select(study, views)[0] == list(found.order)
+
+
+@pytest.mark.parametrize("views", [1, 2])
+@pytest.mark.parametrize(
+    "lesser",
+    [
+        {"SeriesDescription": "Bone"},
+        {"ImageType": ["DERIVED", "PRIMARY"], "ViewPosition": None},
+        {"SOPClassUID": uid.SecondaryCaptureImageStorage},
+        {"ConversionType": "SD", "ViewPosition": "LL"},
+        {"QualityControlImage": "YES"},
+    ],
+)
+def test_the_original_is_read_alone(tmp_path, lesser, views):
+    study = listed(tmp_path, make_dicom(SIDE, AcquisitionTime="23", **lesser), make_dicom(FRONT, ViewPosition=None))
+    assert read_views(study, views, AS_IS).order == (1,)
+
+
+def test_a_second_patient_is_refused_even_if_left_out(tmp_path):
+    with pytest.raises(UserError, match="different patients"):
+        read_views(listed(tmp_path, make_dicom(FRONT), lateral(PatientID="other")), 1, AS_IS)
+
+
+def test_too_many_images_are_chosen_from_only_if_they_are_one_study():
+    assert read_views([lateral(), make_dicom(FRONT)], 1, AS_IS).order == (1,)
+    with pytest.raises(UserError, match="batch mode"):
+        read_views([lateral(StudyInstanceUID="2.25.9"), make_dicom(FRONT)], 1, AS_IS)
+
+
+@pytest.fixture
+def png(tmp_path):
+    Image.fromarray(FRONT).save(tmp_path / "a.png")
+    return str(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize(
+    "rows, order, expected",
+    [
+        ([("lateral", ""), ("p.a.", "X-ray")], 1, ["view-left-out"]),
+        ([("PA", "CT"), ("", "Röntgen")], 1, ["view-left-out"]),
+        ([("L", "CR")], 0, ["lateral-only"]),
+        ([("Axial", "")], 0, ["unusual-view"]),
+        ([("AP Supine", "unknown")], 0, ["unstated-modality"]),
+    ],
+)
+def test_a_manifest_gets_the_same_choice_and_checks_in_training_and_inference(png, rows, order, expected):
+    study = [Listed(png, *row) for row in rows]
+    found = read_views(study, 1, AS_IS)
+    assert (found.order, codes(found)) == ((order,), expected)
+    assert select(study, 1) == ([order], list(found.warnings))
+
+
+@pytest.mark.parametrize("modality", ["CT", "ct scan", "MRI", "Ultrasound", "X-ray angiography"])
+def test_a_manifests_other_modality_is_refused(png, tmp_path, modality):
+    for path in (png, listed(tmp_path, make_dicom(FRONT))[0].path):
+        with pytest.raises(UserError, match="not a radiograph"):
+            read_views([Listed(path, "", modality)], 1, AS_IS)
+    with pytest.raises(UserError, match="not a radiograph"):
+        select([Listed(png, "", modality)], 1)

@@ -9,23 +9,21 @@ from pathlib import Path
 from rrg import dicom
 from rrg.data.studies import Study
 from rrg.errors import UserError, log
-from rrg.header import Header, read_header, refusal, text
+from rrg.header import Header, read_header, text
 from rrg.images import SIGNATURE_BYTES, image_format
-from rrg.views import projection, ranked
 
 # A file named like this is taken whatever it holds, so that a corrupt one gives an error and does not vanish.
 IMAGE_SUFFIXES = {".dcm", ".dicom", ".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".gif", ".jp2", ".webp"}
 IU_NAME = re.compile(r"(.+_IM-\d+)-\d{4}(-\d+)?(\.dcm)?\.\w+")
 DICOMDIR = "1.2.840.10008.1.3.10"
-SURPLUS = "image(s) that are not the chosen views of their study"
 
 
 def find_studies(folder: Path, views: int) -> Iterator[Study]:
-    """Plain images come as they are met. DICOM studies come last, as their files may lie anywhere."""
+    """Each study with all its images. DICOM studies come last, as their files may lie anywhere."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     skipped: Counter[str] = Counter()
-    by_uid: dict[str, dict[str, Header]] = defaultdict(dict)
+    by_uid: dict[str, list[str]] = defaultdict(list)
     found = False
     for directory, files in walk(folder, skipped):
         loose = []
@@ -34,18 +32,15 @@ def find_studies(folder: Path, views: int) -> Iterator[Study]:
                 case None:
                     skipped["file(s) that are not images"] += 1
                 case Header() as header:
-                    by_uid[header.StudyInstanceUID][str(path)] = header
+                    by_uid[header.StudyInstanceUID].append(str(path))
                 case _:
                     loose.append(path)
         for name, paths in group_by_name(loose, views, directory == folder).items():
             found = True
-            skipped[SURPLUS] += len(paths[views:])
-            yield Study((directory / name).relative_to(folder).as_posix(), tuple(map(str, paths[:views])), "")
-    for uid, candidates in by_uid.items():
-        chosen = choose(candidates, views)
-        skipped[SURPLUS] += len(candidates) - len(chosen)
-        yield Study(uid, chosen, "")
-    for what, count in (+skipped).items():
+            yield Study((directory / name).relative_to(folder).as_posix(), tuple(map(str, paths)), "")
+    for uid, images in by_uid.items():
+        yield Study(uid, tuple(images), "")
+    for what, count in skipped.items():
         log.warning("skipped %d %s", count, what)
     if not found and not by_uid:
         raise UserError(f"{folder} holds no PNG, JPEG, TIFF or DICOM image")
@@ -108,11 +103,3 @@ def group_by_name(paths: list[Path], views: int, at_top: bool) -> dict[str, list
         unique = stems[path.stem] == 1 and not os.path.lexists(path.parent / path.stem) and path.stem.strip(".")
         groups[exams.get(path, path.stem if unique else path.name)].append(path)
     return groups
-
-
-def choose(headers: dict[str, Header], views: int) -> tuple[str, ...]:
-    """The best frontal view, and the best lateral one. A study with nothing usable keeps one file, for the error."""
-    paths = sorted(headers)
-    best, *others = (paths[index] for index in ranked([headers[path] for path in paths]))
-    usable = [best, *(path for path in others if not refusal(headers[path]))]
-    return tuple(sorted(usable[:views], key=lambda path: projection(headers[path])))

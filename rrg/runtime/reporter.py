@@ -10,19 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from rrg.checks import Notice
 from rrg.errors import UserError
 from rrg.images import Source
 from rrg.limits import MAX_BEAM
+from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, POSITIVE
 from rrg.preference import Preference, parse_all
+from rrg.rules import RuleLabeler
 from rrg.runtime import exported
 from rrg.runtime.runner import Runner
 from rrg.search import Hypothesis
 from rrg.text import Vocabulary, mentions_prior_study, readable
 from rrg.threads import read_ahead
-from rrg.views import Views, read_views
+from rrg.views import Listed, Views, read_views
 
-SYNTHETIC = "this model was trained on synthetic drawings: its text means nothing on a real image"
-UNSTEERED = "this model has not had the RL stage, so the preference means nothing to it"
+SYNTHETIC = Notice(
+    "this model was trained on synthetic drawings: its text means nothing on a real image", "synthetic-model"
+)
+UNSTEERED = Notice("this model has not had the RL stage, so the preference means nothing to it", "unsteered-model")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,9 @@ class Report:
     warnings: tuple[str, ...]
     tokens: tuple[int, ...]
     model: dict[str, str]  # id and hash
+    findings: dict[str, float] | None = None  # each observation's probability, if the export gives them
+    stated: tuple[str, ...] = ()  # the observations that the text states as present, by the rule labeler
+    warning_codes: tuple[str, ...] = ()  # one for each of `warnings`
 
 
 @dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Result:
 class Reporter:
     """An exported model, loaded once. Any number of threads may call it.
 
-    Bad input raises `rrg.UserError`.
+    Bad input raises `rrg.UserError`. With `strict`, so does input that would only draw a warning.
     """
 
     def __init__(
@@ -58,11 +66,12 @@ class Reporter:
         device: str = "auto",
         beam: int = 3,
         threads: int | None = None,
+        strict: bool = False,
     ) -> None:
         if not 1 <= beam <= MAX_BEAM:
             raise UserError(f"the beam width is 1 to {MAX_BEAM}, not {beam}")
         folder = exported.default_folder() if model is None else Path(model)
-        self._description, self._beam = exported.read_description(folder), beam
+        self._description, self._beam, self._strict = exported.read_description(folder), beam, strict
         self._vocabulary = Vocabulary(self._description.vocabulary)
         with ThreadPoolExecutor(1) as pool:  # hashing beside loading costs no time
             checked = pool.submit(exported.verify, folder)
@@ -91,15 +100,21 @@ class Reporter:
     def sweep(self, images: Source | Sequence[Source], prefs: Sequence[Preference]) -> list[Report]:
         """The reports on one study at several preferences, which share the work on the images."""
         weights = parse_all(prefs, self.objectives)
-        return self._draft([self._read(images)], weights)[0]
+        (result,) = self._draft([self._read(images)], weights)
+        if isinstance(result, UserError):
+            raise result
+        return result.reports
 
     def batch(
-        self, studies: Iterable[Source | Sequence[Source] | Views], prefs: Sequence[Preference] = (), size: int = 8
+        self,
+        studies: Iterable[Source | Sequence[Source | Listed] | Views],
+        prefs: Sequence[Preference] = (),
+        size: int = 8,
     ) -> Iterator[Result | UserError]:
         """Each study's result, or the error that refused it, in order. `size` studies are decoded together."""
         weights = parse_all(prefs, self.objectives)
 
-        def read(study: Source | Sequence[Source] | Views) -> Views | UserError:
+        def read(study: Source | Sequence[Source | Listed] | Views) -> Views | UserError:
             try:
                 return study if isinstance(study, Views) else self._read(study)
             except UserError as error:
@@ -110,28 +125,47 @@ class Reporter:
             readable = [views for views in group if isinstance(views, Views)]
             drafts = iter(self._draft(readable, weights) if readable else [])
             for views in group:
-                yield Result(views, next(drafts)) if isinstance(views, Views) else views
+                yield next(drafts) if isinstance(views, Views) else views
 
-    def _read(self, images: Source | Sequence[Source]) -> Views:
+    def _read(self, images: Source | Sequence[Source | Listed]) -> Views:
         sources: Sequence[Any] = images if isinstance(images, list | tuple) else [images]
         return read_views(sources, self._description.views, self._description.preprocessing)
 
-    def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[list[Report]]:
+    def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[Result | UserError]:
         pixels = np.stack([study.pixels for study in studies])
         found = self._runner.generate(pixels, np.array(weights), self._beam, self._description.max_length)
-        return [
-            [self._report(study, *pair) for pair in zip(row, weights, strict=True)]
-            for study, row in zip(studies, found, strict=True)
-        ]
+        return [self._result(study, row, weights) for study, row in zip(studies, found, strict=True)]
 
-    def _report(self, study: Views, hypothesis: Hypothesis, weights: tuple[float, ...]) -> Report:
-        text = readable(self._vocabulary.decode(hypothesis.ids))
-        warnings = [*self.caveats, *study.warnings]
+    def _result(self, study: Views, row: list[Hypothesis], weights: Sequence[tuple[float, ...]]) -> Result | UserError:
+        doubts = list(study.warnings)
+        # A view that was left out casts no doubt on those that were read.
+        faults = [f"{doubt} [{doubt.code}]" for doubt in doubts if doubt.code != "view-left-out"]
+        if self._strict and faults:
+            return UserError(f"refused in strict mode: {'; '.join(faults)}")
+        findings = None
+        return Result(study, [self._report(*pair, doubts, findings) for pair in zip(row, weights, strict=True)])
+
+    def _report(
+        self, found: Hypothesis, weights: tuple[float, ...], doubts: list[Notice], findings: dict[str, float] | None
+    ) -> Report:
+        text = readable(self._vocabulary.decode(found.ids))
+        warnings = [*self.caveats, *doubts]
         if not text:
-            warnings.append("the model wrote nothing")
-        if not hypothesis.finished:
-            warnings.append(f"the report hit the length limit of {self._description.max_length} tokens and is cut off")
+            warnings.append(Notice("the model wrote nothing", "empty-report"))
+        if not found.finished:
+            limit = self._description.max_length
+            warnings.append(Notice(f"the report hit the length limit of {limit} tokens and is cut off", "cut-off"))
         if mentions_prior_study(text):
-            warnings.append("the report refers to a prior study, which the model never saw")
-        preference = dict(zip(self.objectives, weights, strict=True))
-        return Report(text, preference, hypothesis.score, tuple(warnings), hypothesis.ids, dict(self._model))
+            warnings.append(Notice("the report refers to a prior study, which the model never saw", "prior-study"))
+        (labels,) = RuleLabeler()([text])
+        return Report(
+            report=text,
+            preference=dict(zip(self.objectives, weights, strict=True)),
+            score=found.score,
+            warnings=tuple(map(str, warnings)),
+            tokens=found.ids,
+            model=dict(self._model),
+            findings=findings and dict(findings),
+            stated=tuple(OBSERVATIONS[index] for index in np.flatnonzero(labels[:NO_FINDING] == POSITIVE)),
+            warning_codes=tuple(warning.code for warning in warnings),
+        )

@@ -46,12 +46,11 @@ def test_two_images_in_a_sub_folder_are_one_study(found):
     assert studies["s"] == ["s/0.png", "s/1.png"]
 
 
-def test_iu_names_are_grouped(found, notices):
+def test_iu_names_are_grouped(found):
     names = ["CXR2_IM-0652-1001.png", "CXR2_IM-0652-2001.png", "CXR2_IM-0652-3001.png"]
     apart = ["k/1_IM-0001-4001.dcm.png", "k/2_IM-0001-1001.dcm.png"]
     studies = found(dict.fromkeys(names + apart, PNG), 2)
-    assert studies == {"CXR2_IM-0652": names[:2], "k/1_IM-0001": apart[:1], "k/2_IM-0001": apart[1:]}
-    assert notices == ["skipped 1 image(s) that are not the chosen views of their study"]
+    assert studies == {"CXR2_IM-0652": names, "k/1_IM-0001": apart[:1], "k/2_IM-0001": apart[1:]}
     assert len(found({}, 1)) == 5
 
 
@@ -62,25 +61,7 @@ def test_ids_that_would_clash_keep_their_suffix(found):
 
 def test_dicoms_are_grouped_across_folders(found):
     files = {"a/IM1": dcm(view="LL"), "a/IM2": dcm("2.25.2"), "b/IM1": dcm(), "c.dcm": dcm(None)}
-    assert found(files, 2) == {"c": ["c.dcm"], "2.25.1": ["b/IM1", "a/IM1"], "2.25.2": ["a/IM2"]}
-
-
-@pytest.mark.parametrize("views", [1, 2])
-def test_the_best_views_are_chosen(found, views):
-    files = {
-        "0 raw": dcm(SOPClassUID=uid.DigitalXRayImageStorageForProcessing, AcquisitionTime="120000"),
-        "1 knee": dcm(BodyPartExamined="KNEE", AcquisitionTime="120000"),
-        "2 ap": dcm(view="AP", AcquisitionTime="120000"),
-        "3 unknown": dcm(view=None),
-        "4 pa": dcm(AcquisitionTime="100000"),
-        "5 retake": dcm(AcquisitionTime="1005"),
-        "6 lateral": dcm(view="LL"),
-    }
-    assert found(files, views) == {"2.25.1": ["5 retake", "6 lateral"][:views]}
-
-
-def test_a_ct_series_is_one_study_to_refuse(found):
-    assert found({f"{n}.dcm": dcm(Modality="CT") for n in range(4)}, 2) == {"2.25.1": ["0.dcm"]}
+    assert found(files, 2) == {"c": ["c.dcm"], "2.25.1": ["a/IM1", "b/IM1"], "2.25.2": ["a/IM2"]}
 
 
 def test_reports_and_directories_are_skipped(found, notices):

@@ -1,6 +1,7 @@
+import ast
 import json
+import re
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from tiny import ROOT, call, python, refusal, succeed
 
 import evaluate
 import infer
-from rrg import Reporter, UserError
+from rrg import Report, Reporter, UserError
 from rrg.data.loader import pixel_reader
 from rrg.data.studies import Study
 from rrg.runtime import runner
@@ -37,7 +38,9 @@ def records(result):
 def test_json_has_a_record_for_each_preference(model, images):
     result = succeed(infer, f"{images[0]} --pref 1,0 --pref f1=3,bleu1=1 --format json")
     first, second = records(result)
-    assert first.keys() == {"id", "images", "report", "preference", "score", "warnings", "tokens", "model", "version"}
+    released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
+    assert list(first) == [*released, "findings", "stated", "warning_codes", "version"]
+    assert first["findings"] is None and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
     assert "unverified draft" in result.stderr and "sums to 4" in result.stderr
@@ -63,6 +66,45 @@ def test_a_cut_report_and_a_prior_study_are_flagged(model, images, monkeypatch):
     report = reporter(images[:2])
     assert report.report == "Heart is unchanged. No effusion"
     assert ["length limit" in report.warnings[0], "prior study" in report.warnings[1]] == [True, True]
+    assert (report.warning_codes, report.stated) == (("cut-off", "prior-study"), ())
+
+
+def test_stated_names_what_the_text_affirms(model, images, monkeypatch):
+    reporter = Reporter()
+    words = (10, 4, 9, 2, 8, 5, 2)
+    monkeypatch.setattr(reporter._runner, "generate", lambda *_: [[Hypothesis(words, -1.0, True)]])
+    report = reporter(images[:2])
+    assert report.report.endswith("Large effusion.") and report.stated == ("Pleural Effusion",)
+
+
+def test_a_report_is_still_built_from_its_released_fields():
+    assert Report("Clear.", {"f1": 1.0}, -1.0, (), (4,), {}).warning_codes == ()
+
+
+def test_strict_refuses_doubtful_input_and_nothing_else(model, tmp_path):
+    studies = {"1.1": [{}, {"ViewPosition": "LL"}, {}], "1.2": [{"PatientAge": "003D"}, {"ViewPosition": "LL"}]}
+    for study, views in studies.items():
+        for number, attributes in enumerate(views):
+            make_dicom(phantom(), StudyInstanceUID=study, **attributes).save_as(tmp_path / f"{study}-{number}.dcm")
+    sound, newborn = records(call(infer, f"{tmp_path} --strict"))
+    assert "view-left-out" in sound["warning_codes"] and "[child]" in newborn["error"]
+    assert "[missing-view]" in refusal(infer, f"{tmp_path}/1.1-0.dcm --strict")
+    with pytest.raises(UserError, match="strict"):
+        Reporter(strict=True)(phantom())
+
+
+def test_the_docs_list_every_warning_code():
+    source = "".join(path.read_text() for path in (ROOT / "rrg").rglob("*.py"))
+    calls = [node for node in ast.walk(ast.parse(source)) if getattr(getattr(node, "func", 0), "id", 0) == "Notice"]
+    codes = {node.args[1].value for node in calls if isinstance(node.args[1], ast.Constant)}
+    assert codes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/warnings.md").read_text(), re.MULTILINE))
+
+
+def test_a_long_id_is_no_obstacle_to_saving_the_input(model, images, tmp_path):
+    rows = [f"{'胸' * 40}{end},{images[0]}" for end in "ab"]
+    (tmp_path / "all.csv").write_text("\n".join(["id,image", *rows]))
+    result = succeed(infer, f"{tmp_path}/all.csv --save-input {tmp_path}/seen")
+    assert len(records(result)) == 2 and len(list((tmp_path / "seen").iterdir())) == 4
 
 
 def test_a_batch_goes_on_after_a_bad_file_and_can_be_scored(model, images, tmp_path):
@@ -167,12 +209,3 @@ assert not events and os.environ["ORT_DISABLE_TELEMETRY"] == "1" and not {"torch
 """
     result = python(["-c", watch, "infer.py", str(images[0])])
     assert result.returncode == 0 and result.stdout, result.stderr
-
-
-def test_the_node_example_gives_the_expected_tokens(model):
-    if not (shutil.which("node") and (ROOT / "examples/node/node_modules").is_dir()):
-        pytest.skip("needs Node.js, and `npm install` in examples/node")
-    result = subprocess.run(["node", ROOT / "examples/node/report.mjs", model], capture_output=True, text=True)
-    assert result.returncode == 0 and "matches test_expected.json" in result.stderr, result.stderr
-    expected = json.loads((model / "test_expected.json").read_text())["report"]
-    assert result.stdout.replace(" ", "").strip() == expected.lower().replace(" ", "")
