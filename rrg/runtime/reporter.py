@@ -18,7 +18,7 @@ from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, POSITIVE
 from rrg.preference import Preference, parse_all
 from rrg.rules import RuleLabeler
 from rrg.runtime import exported
-from rrg.runtime.runner import Runner
+from rrg.runtime.runner import Reading, Runner
 from rrg.search import Hypothesis
 from rrg.text import Vocabulary, mentions_prior_study, readable
 from rrg.threads import read_ahead
@@ -28,6 +28,10 @@ SYNTHETIC = Notice(
     "this model was trained on synthetic drawings: its text means nothing on a real image", "synthetic-model"
 )
 UNSTEERED = Notice("this model has not had the RL stage, so the preference means nothing to it", "unsteered-model")
+UNFAMILIAR = Notice(
+    "the image is unlike those that the model was trained on, so it may be no upright chest radiograph",
+    "unfamiliar-image",
+)
 
 
 @dataclass(frozen=True)
@@ -133,20 +137,23 @@ class Reporter:
 
     def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[Result | UserError]:
         pixels = np.stack([study.pixels for study in studies])
-        found = self._runner.generate(pixels, np.array(weights), self._beam, self._description.max_length)
-        return [self._result(study, row, weights) for study, row in zip(studies, found, strict=True)]
+        readings = self._runner.read(pixels, np.array(weights), self._beam, self._description.max_length)
+        return [self._result(study, reading, weights) for study, reading in zip(studies, readings, strict=True)]
 
-    def _result(self, study: Views, row: list[Hypothesis], weights: Sequence[tuple[float, ...]]) -> Result | UserError:
-        doubts = list(study.warnings)
+    def _result(self, study: Views, reading: Reading, weights: Sequence[tuple[float, ...]]) -> Result | UserError:
+        doubts, limit = list(study.warnings), self._description.unfamiliarity_limit
+        if reading.unfamiliarity is not None and limit is not None and reading.unfamiliarity > limit:
+            doubts.append(UNFAMILIAR)
         # A view that was left out casts no doubt on those that were read.
         faults = [f"{doubt} [{doubt.code}]" for doubt in doubts if doubt.code != "view-left-out"]
         if self._strict and faults:
             return UserError(f"refused in strict mode: {'; '.join(faults)}")
-        findings = None
-        return Result(study, [self._report(*pair, doubts, findings) for pair in zip(row, weights, strict=True)])
+        findings = dict(zip(self._description.observations, reading.findings or (), strict=True))
+        pairs = zip(reading.hypotheses, weights, strict=True)
+        return Result(study, [self._report(found, preference, doubts, findings) for found, preference in pairs])
 
     def _report(
-        self, found: Hypothesis, weights: tuple[float, ...], doubts: list[Notice], findings: dict[str, float] | None
+        self, found: Hypothesis, weights: tuple[float, ...], doubts: list[Notice], findings: dict[str, float]
     ) -> Report:
         text = readable(self._vocabulary.decode(found.ids))
         warnings = [*self.caveats, *doubts]
@@ -165,7 +172,7 @@ class Reporter:
             warnings=tuple(map(str, warnings)),
             tokens=found.ids,
             model=dict(self._model),
-            findings=findings and dict(findings),
+            findings=dict(findings) or None,
             stated=tuple(OBSERVATIONS[index] for index in np.flatnonzero(labels[:NO_FINDING] == POSITIVE)),
             warning_codes=tuple(warning.code for warning in warnings),
         )

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pydicom
@@ -51,30 +52,35 @@ def test_training_and_inference_see_the_same_pixels(model, exported, tmp_path, m
     Image.fromarray(phantom()).resize((1250, 1500)).convert("L").save(tmp_path / "a.jpg")
     make_dicom(phantom()).save_as(tmp_path / "b.dcm", enforce_file_format=True)
     study = Study("s", (str(tmp_path / "a.jpg"), str(tmp_path / "b.dcm")), "")
-    seen, generate = [], runner.Runner.generate
-    monkeypatch.setattr(runner.Runner, "generate", lambda self, x, *rest: seen.append(x) or generate(self, x, *rest))
+    seen, read = [], runner.Runner.read
+    monkeypatch.setattr(runner.Runner, "read", lambda self, x, *rest: seen.append(x) or read(self, x, *rest))
     succeed(infer, f"{' '.join(study.images)} --save-input {tmp_path}/seen")
     trained_on = pixel_reader([study], 2, exported[1].config.preprocessing)(0)
     assert np.array_equal(seen[0][0], trained_on)
     assert np.array_equal([Image.open(tmp_path / f"seen/a-{view}.png") for view in (1, 2)], trained_on)
 
 
-def test_a_cut_report_and_a_prior_study_are_flagged(model, images, monkeypatch):
+def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
     reporter = Reporter()
     reporter._vocabulary.tokens[3] = "unchanged"
-    monkeypatch.setattr(reporter._runner, "generate", lambda *_: [[Hypothesis((6, 7, 4, 2, 10, 5), -1.0, False)]])
+    reporter._runner.read = lambda *_: [runner.Reading([Hypothesis((6, 7, 4, 2, 10, 5), -1.0, False)])]
     report = reporter(images[:2])
     assert report.report == "Heart is unchanged. No effusion"
     assert ["length limit" in report.warnings[0], "prior study" in report.warnings[1]] == [True, True]
     assert (report.warning_codes, report.stated) == (("cut-off", "prior-study"), ())
 
 
-def test_stated_names_what_the_text_affirms(model, images, monkeypatch):
+@pytest.mark.parametrize("unfamiliarity, codes", [(0.99, ()), (1.01, ("unfamiliar-image",))])
+def test_a_report_carries_findings_and_what_its_text_states(model, images, unfamiliarity, codes):
     reporter = Reporter()
-    words = (10, 4, 9, 2, 8, 5, 2)
-    monkeypatch.setattr(reporter._runner, "generate", lambda *_: [[Hypothesis(words, -1.0, True)]])
+    reporter._description = replace(reporter._description, observations=("Edema", "Fracture"), unfamiliarity_limit=1.0)
+    text = Hypothesis((10, 4, 9, 2, 8, 5, 2), -1.0, True)
+    reporter._runner.read = lambda *_: [runner.Reading([text], (0.25, 0.5), unfamiliarity)]
     report = reporter(images[:2])
     assert report.report.endswith("Large effusion.") and report.stated == ("Pleural Effusion",)
+    assert (report.findings, report.warning_codes) == ({"Edema": 0.25, "Fracture": 0.5}, codes)
+    reporter._strict = True
+    assert isinstance(next(reporter.batch([images[:2]])), UserError) == bool(codes)
 
 
 def test_a_report_is_still_built_from_its_released_fields():
