@@ -23,6 +23,9 @@ from PIL import Image
 
 import rrg
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
+from rrg.data.folders import find_studies
+from rrg.data.manifests import is_manifest, read_image_manifest
+from rrg.data.naming import USUAL, Naming, naming_options
 from rrg.data.studies import Study
 from rrg.errors import UserError, log
 from rrg.fhir import diagnostic_report
@@ -36,7 +39,6 @@ if TYPE_CHECKING:
     from rrg import Report, Reporter
     from rrg.runtime.reporter import Result
 
-MANIFESTS = (".csv", ".tsv", ".jsonl")
 DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 
 
@@ -56,6 +58,7 @@ DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 @click.option("--save-input", type=PATH, help="A folder for the 8-bit grey pictures that the model saw.")
 @click.option("--strict", is_flag=True, help="Refuse a study whose input would draw a warning.")
 @click.option("--batch-size", type=click.IntRange(1, 256), default=8, help="Studies decoded together in a batch.")
+@naming_options
 def main(
     images: tuple[Path, ...],
     prefs: tuple[str, ...],
@@ -67,6 +70,7 @@ def main(
     save_input: Path | None,
     strict: bool,
     batch_size: int,
+    naming: Naming,
 ) -> None:
     """Draft a report on IMAGES: the one or two views of a study, or a folder or manifest of many studies."""
     if (form == "sr") != (out is not None):
@@ -74,16 +78,18 @@ def main(
     for image in images:
         if not image.exists():
             raise UserError(f"there is no file {image}; give an image, a folder or a manifest")
-    is_batch = any(path.is_dir() or path.suffix.lower() in MANIFESTS for path in images)
+    is_batch = any(path.is_dir() or is_manifest(path) for path in images)
     if is_batch and len(images) > 1:
         raise UserError("a folder or a manifest stands alone; give one of them, or the views of one study")
+    if naming != USUAL and not is_manifest(images[0]):
+        raise UserError("the column flags and --image-root describe a manifest; give one, or leave them out")
 
     folder = model or default_folder()
     description = read_description(folder)
     weights = parse_all(prefs, description.objectives)
     output = Output(form or ("json" if is_batch else "text"), out, save_input, is_batch, len(weights) > 1)
     if is_batch:
-        studies = list_studies(images[0], description.views)
+        studies = list_studies(images[0], description.views, naming)
         report_on_batch(
             rrg.Reporter(folder, device=device, beam=beam, strict=strict), studies, weights, batch_size, output
         )
@@ -96,11 +102,8 @@ def main(
         log.info(DRAFT)
 
 
-def list_studies(source: Path, views: int) -> list[Study]:
-    from rrg.data.datasets import read_image_manifest
-    from rrg.data.folders import find_studies
-
-    studies = list(find_studies(source, views) if source.is_dir() else read_image_manifest(source))
+def list_studies(source: Path, views: int, naming: Naming) -> list[Study]:
+    studies = list(find_studies(source, views) if source.is_dir() else read_image_manifest(source, naming))
     if not studies:
         raise UserError(f"there is no image in {source}; give PNG, JPEG, TIFF or DICOM files")
     return studies
@@ -116,7 +119,7 @@ def report_on_batch(
         log.warning(caveat)
     log.info(DRAFT)
     failures = 0
-    results = reporter.batch((list(map(Listed, study.images)) for study in studies), weights, size)
+    results = reporter.batch((study.listed or tuple(map(Listed, study.images)) for study in studies), weights, size)
     for study, result in zip(tqdm(studies, unit="study", disable=None), results, strict=True):
         try:
             output.write(study, result)

@@ -1,4 +1,5 @@
 import ast
+import gzip
 import json
 import re
 import shutil
@@ -106,6 +107,18 @@ def test_the_docs_list_every_warning_code():
     assert codes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/warnings.md").read_text(), re.MULTILINE))
 
 
+def test_a_manifest_of_any_form_gets_the_choice_and_the_checks(model, images, tmp_path):
+    cells = [("a", "lateral", "DX"), ("a", "PA", "DX"), ("a", "AP", "DX"), ("b", "LL", "X-ray"), ("c", "Axial", "CT")]
+    rows = [
+        {"Nr": study, "Bild": str(path.relative_to(path.anchor)), "view": view, "modality": modality}
+        for path, (study, view, modality) in zip(images, cells, strict=False)
+    ]
+    (tmp_path / "all.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode()))
+    a, b, c = records(call(infer, f"{tmp_path}/all.json.gz --id-column Nr --image-column Bild --image-root /"))
+    assert a["images"] == [str(images[1]), str(images[0])] and "view-left-out" in a["warning_codes"]
+    assert "lateral-only" in b["warning_codes"] and "modality is CT" in c["error"]
+
+
 def test_a_long_id_is_no_obstacle_to_saving_the_input(model, images, tmp_path):
     rows = [f"{'胸' * 40}{end},{images[0]}" for end in "ab"]
     (tmp_path / "all.csv").write_text("\n".join(["id,image", *rows]))
@@ -169,6 +182,7 @@ def test_the_reporter_takes_every_source_from_many_threads(model, images):
         ("IMAGE --format sr --out OUT", "DICOM"),
         ("IMAGE OUT", "stands alone"),
         ("OUT", "image"),
+        ("IMAGE --id-column exam", "describe a manifest"),
     ],
 )
 def test_a_mistake_gets_one_line(model, images, tmp_path, arguments, message):
