@@ -18,7 +18,7 @@ from rrg.errors import UserError
 from rrg.metrics.clinical import clinical_scores, per_observation, positives
 from rrg.metrics.labelers import LABELERS, load_labeler
 from rrg.metrics.observations import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.text import tokenize
+from rrg.text import CLEANING, tokenize
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 STATUSES = {"": BLANK, "1.0": POSITIVE, "0.0": NEGATIVE, "-1.0": UNCERTAIN}
@@ -48,7 +48,7 @@ def main(annotation: Path, labels: Path, split: str, name: str) -> None:
         print(f"| {observation} | {row['support']} | {row['precision']:.2f} | {row['recall']:.2f} | {row['f1']:.2f} |")
     print(f"\n{len(reports)} {split} reports, {milliseconds:.3f} ms each from an empty cache")
     print(f"abnormal_f1 {clinical_scores(predicted, true)['abnormal_f1']:.3f} on raw text")
-    for cleaning in ("clinical", "r2gen-iu"):
+    for cleaning in (CLEANING, "clinical", "r2gen-iu"):
         predicted = positives(labeler([" ".join(tokenize(report, cleaning)) for report in reports]))
         print(f"abnormal_f1 {clinical_scores(predicted, true)['abnormal_f1']:.3f} after {cleaning} cleaning")
 

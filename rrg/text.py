@@ -4,29 +4,73 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from rrg.errors import UserError
+from rrg.language import language_warning as language_warning
+from rrg.layout import ABBREVIATED, fold, statements
+
+CLEANING = "clinical-2"  # for new models. A stored name never changes its meaning, so "clinical" is release 1's
 END = 0  # starts, ends and pads a sequence
 UNKNOWN = "<unk>"
 
+_WORD_OR_MARK = re.compile(
+    rf"{ABBREVIATED}|_{{2,}}|(?<!\S)[-\N{{EN DASH}}]+(?!\S)|w/(?!o\b)"
+    r"|(?:[.≤≥±~](?=\d))?[^\W_]+(?:(?:[-/'\N{EN DASH}]|(?<=\d)[.:\N{MULTIPLICATION SIGN}](?=\d))[^\W_]+)*[%°]?"
+    r"|[,;:?<>≤≥±~=&/\N{MULTIPLICATION SIGN}]"
+)
+_PAUSES = (",", ";", ":", "-")
 _LIST_NUMBER = re.compile(r"(?:^ *|(?<=\.) +|(?<=:) +(?=1\D)|\n *)\d{1,2}[.)]\s+(?=\S)")
 _BARE_DECIMAL = re.compile(r"(?<![^\s(])\.(?=\d)")
 _ABBREVIATION = re.compile(r"\b(dr|vs|approx|e\.g|i\.e|a\.m|p\.m)\.")
 _TOKEN = re.compile(r"_{2,}|[^\W_]+(?:(?:[-/']|(?<=\d)[.:](?=\d))[^\W_]+)*%?|[.,;?!<>]")
 _DEIDENTIFIED = re.compile(r"xxxx|__")
 _UPPER_CASE = re.compile(r"\b(?:pa|ap|ct|mri|svc|ivc|picc|cabg|copd|chf|ng|et|ij|aicd|icd|[ctl]\d{1,2}|s1)\b")
-_PRIOR = re.compile(
+PRIOR_STUDY = re.compile(
     r"\b(?:prior|previous(?:ly)?|compar(?:ed|ison)|unchanged|stable|interval|again|since|persist\w*|remains?"
     r"|improv\w+|worsen\w*|resolved|redemonstrat\w+|new|no (?:\w+ )?change)\b",
     re.IGNORECASE,
 )
 
 
-def tokenize(text: str, cleaning: str = "clinical") -> list[str]:
-    """Split a report by one of the cleanings `clinical`, `r2gen-iu` and `r2gen-mimic`."""
-    return _clinical(text) if cleaning == "clinical" else _r2gen(text, mimic=cleaning == "r2gen-mimic")
+def tokenize(text: str, cleaning: str = CLEANING) -> list[str]:
+    """Split a report by one of the cleanings `clinical-2`, `clinical`, `r2gen-iu` and `r2gen-mimic`."""
+    if cleaning == "clinical-2":
+        text = fold(text)
+        return [token for start, end in statements(text) for token in _sentence(text[start:end])]
+    if cleaning == "clinical":
+        return _first_clinical(text)
+    if cleaning in ("r2gen-iu", "r2gen-mimic"):
+        return _r2gen(text, mimic=cleaning == "r2gen-mimic")
+    raise UserError(f"unknown text cleaning {cleaning!r}: it may come from a newer version of this package")
 
 
-def _clinical(text: str) -> list[str]:
-    """Lower-case words, commas and full stops. Measurements (4.5 cm), levels (T11) and s/p stay whole."""
+def is_clinical(cleaning: str) -> bool:
+    """Whether the cleaning is for readers, and not for comparison with published scores."""
+    return cleaning.startswith("clinical")
+
+
+def _sentence(statement: str) -> list[str]:
+    """Lower-case words, the marks that carry meaning, and a full stop. 4.5, T11 and s/p stay whole."""
+    tokens: list[str] = []
+    for token in map(_plain, _WORD_OR_MARK.findall(statement.lower())):
+        if token not in _PAUSES or (tokens and tokens[-1] not in _PAUSES):
+            tokens.append(token)
+    if tokens and tokens[-1] in (",", ";", "-"):
+        tokens.pop()
+    return [*tokens, "."] if any(map(str.isalnum, statement)) else []
+
+
+def _plain(token: str) -> str:
+    if token.startswith("_"):
+        return "___"
+    if token.startswith(("-", "\N{EN DASH}")):
+        return "-"
+    if token.startswith("."):
+        return f"0{token}"
+    return token.replace(".", "") if token.endswith(".") else token
+
+
+def _first_clinical(text: str) -> list[str]:
+    """Release 1's cleaning, which its models keep. Only words, commas and full stops remain."""
     text = _ABBREVIATION.sub(lambda match: match[1].replace(".", ""), text.lower())
     text = _BARE_DECIMAL.sub("0.", text)
     tokens: list[str] = []
@@ -63,14 +107,14 @@ def sentences(tokens: Sequence[str]) -> list[tuple[str, ...]]:
 
 
 def readable(tokens: Sequence[str]) -> str:
-    """Tokens as prose: capitals, and no space before punctuation."""
-    text = re.sub(r" ([.,])(?= |$)", r"\1", " ".join(tokens))
+    """Tokens as prose: capitals, and no space before punctuation. Each is spelt by itself, so hosts can do the same."""
+    text = re.sub(r" ([.,;:?])(?= |$)", r"\1", " ".join(tokens))
     text = _UPPER_CASE.sub(lambda match: match[0].upper(), text)
     return re.sub(r"(?:^|(?<=\. ))\w", lambda match: match[0].upper(), text)
 
 
 def mentions_prior_study(text: str) -> bool:
-    return _PRIOR.search(text) is not None
+    return PRIOR_STUDY.search(text) is not None
 
 
 class Vocabulary:
@@ -112,4 +156,4 @@ def reference_tokens(report: str, cleaning: str, vocabulary: Vocabulary, max_len
 
 
 def default_protocol(cleaning: str) -> str:
-    return "full" if cleaning == "clinical" else "field"
+    return "full" if is_clinical(cleaning) else "field"

@@ -1,69 +1,113 @@
-"""The findings and impression of a report, found by their headings much as MIMIC-CXR's own parser finds them."""
+"""The findings, impression and indication of a report, found by their headings."""
 
 import re
+from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import lru_cache
+from itertools import pairwise
+
+from rrg.layout import Heading, headings, kind_of, line_ends_statement
 
 SECTIONS = ("findings", "impression", "both")
 
-_USUAL = (
-    r"findings?(?: and impression|/impression)?|impressions?|conclusions?|(?:clinical )?(?:history|indications?)"
-    r"|comparisons?|technique|exam(?:ination)?|recommendations?|notification|addendum"
+_MIMIC_HEADING = re.compile(r"\n ([A-Z ()/,-]+):\s")
+_MIMIC_VIEW = re.compile(
+    r"chest|portable|ribs|bone window|(?:pa|ap) and lat|lateral and (?:pa|ap)|frontal (?:and|upright|semi-upright)"
+    r"|(?:two|one|frontal|pa|ap|lateral) view"
 )
-_HEADING = re.compile(
-    rf"""
-      ^[ \t]* (?: ([A-Z][A-Z ()/,&-]{{0,80}}) : (?=\s|$)     # any title in capitals
-                | ((?i:{_USUAL.replace(" ", "[ ]")})) [ \t]* :  # a usual title in any case
-                | (FINDINGS|IMPRESSION) [ \t]* $ )            # alone on its line, with no colon
-    | [ ] (FINDINGS|IMPRESSION|Findings|Impression) :         # in a report whose line breaks were lost
-    """,
-    re.MULTILINE | re.VERBOSE,
-)
-_ORGAN = re.compile(
-    r"(?:lungs?|pleura\w*|heart|cardi\w+|mediastinum|hila|airways?|bones?|osseous|soft tissues?|chest wall"
-    r"|(?:upper )?abdomen|lines|tubes|(?:support )?devices|other)\b"
-)
-_NOT_A_VIEW = re.compile(r"history|comparison|addendum|indication|reason|technique|exam\b")
-_VIEW = re.compile(r"\b(?:chest|portable|pa|ap|frontal|lateral|views?|ribs|upright|supine)\b")
 _PARAGRAPH_BREAK = re.compile(r"\n[ \t]*\n")
 
 
 def parse(report: str) -> dict[str, str]:
-    """The non-empty sections among `findings`, `impression` and `preamble`, the text before any heading.
+    """The non-empty sections among `findings`, `impression`, `indication` and `preamble`, the text before any heading.
 
-    Of a repeated section the last counts. A report with neither findings nor impression may have a
-    `last_paragraph`: what follows the first blank line of its last section.
+    A section ends only at a heading that is known to start another, and the parts of a repeated one are joined.
+    A report with neither findings nor impression may have a `last_paragraph`: what follows the first blank line
+    of its last section.
+    """
+    report = re.sub(r"\r\n?", "\n", report)
+    parts = list(_parts(report, list(_section_starts(headings(report)))))
+    found: dict[str, str] = {}
+    for name, text in parts:
+        found[name] = f"{found.get(name, '')}\n\n{text}".strip()
+    if not found.get("findings"):
+        found["findings"] = found.get("view", "")
+    return _finished(found, last=parts[-1][1])
+
+
+def parse_mimic(report: str) -> dict[str, str]:
+    """As `parse`, by the rules of MIMIC-CXR's own parser, which published work rests on.
+
+    There every title in capitals starts a section, and of a repeated section the last counts.
     """
     report = report.replace("\r\n", "\n")
-    found = {}
-    name, start = "preamble", 0
-    for heading in _HEADING.finditer(report):
-        title = " ".join(heading[heading.lastindex or 0].lower().split())
-        if name in ("findings", "impression") and _ORGAN.match(title):
-            continue  # a structured report's subheading
-        if text := report[start : heading.start()].strip():
-            found[name] = text
-        name, start = _section_of(title), heading.end()
-    if text := report[start:].strip():
-        found[name] = text
-    found.pop("other", None)
-    if "findings" not in found and "impression" not in found:
-        _, *rest = _PARAGRAPH_BREAK.split(text, maxsplit=1)
-        if rest:
-            found["last_paragraph"] = rest[0]
-    return {name: " ".join(text.split()) for name, text in found.items()}
+    starts = [Heading(_mimic_kind(match[1].lower()), *match.span()) for match in _MIMIC_HEADING.finditer(report)]
+    if not starts:
+        return parse(report)
+    parts = list(_parts(report, starts))
+    return _finished({name: text for name, text in parts if text.strip()}, last=parts[-1][1])
 
 
 @lru_cache(maxsize=4096)
-def _section_of(title: str) -> str:
-    if "impression" in title or "conclusion" in title:
+def _mimic_kind(title: str) -> str:
+    if "impression" in title or title.strip() == "conclusion":
         return "impression"
-    if "finding" in title:
+    if "findings" in title:
         return "findings"
-    if misspelt := get_close_matches(title, ["findings", "impression"], n=1, cutoff=0.8):
+    if misspelt := get_close_matches(title.strip(), ["findings", "impression"], n=1, cutoff=0.8):
         return misspelt[0]
-    # Older reports head their findings with the views taken, as in "PA AND LATERAL CHEST:".
-    return "findings" if _VIEW.search(title) and not _NOT_A_VIEW.search(title) else "other"
+    if "history" in title or kind_of(title) == "indication":
+        return "indication"
+    return "findings" if _MIMIC_VIEW.search(title) and not re.search("comparison|addendum", title) else "other"
+
+
+def _section_starts(found: list[Heading]) -> Iterator[Heading]:
+    """Views and parts of the chest are subheadings, unless they open findings that have no heading of their own."""
+    current, concluded = "preamble", False
+    for heading in found:
+        aside = current in ("indication", "other") and not concluded
+        if heading.kind == "part":
+            if not aside:
+                continue
+            heading = Heading("findings", heading.start, heading.start)
+        elif heading.kind == "view" and not (aside or current in ("preamble", "draft")):
+            continue
+        current = heading.kind
+        concluded |= current == "impression"
+        yield heading
+
+
+def _parts(report: str, starts: list[Heading]) -> Iterator[tuple[str, str]]:
+    for heading, following in pairwise([Heading("preamble", 0, 0), *starts, Heading("end", len(report), len(report))]):
+        name = "preamble" if heading.kind == "draft" else heading.kind
+        yield name, report[heading.end : following.start]
+
+
+def _finished(found: dict[str, str], last: str) -> dict[str, str]:
+    kept = {name: found.get(name, "") for name in ("preamble", "indication", "findings", "impression")}
+    if not kept["findings"] and not kept["impression"]:
+        _, *rest = _PARAGRAPH_BREAK.split(last.strip(), maxsplit=1)
+        if rest:
+            kept["last_paragraph"] = rest[0]
+            kept["indication"] = kept["indication"].rstrip().removesuffix(rest[0])
+    return {name: _unwrapped(text) for name, text in kept.items() if text.strip()}
+
+
+def _unwrapped(text: str) -> str:
+    """One line, but for the line breaks that end a statement where no full stop does."""
+    lines = [" ".join(line.split()) for line in text.strip().split("\n")]
+    joined = lines[0]
+    for line, following in pairwise(lines):
+        if not following:
+            continue
+        if joined.endswith((".", ":")):
+            joined += " "
+        elif not line:
+            joined += "\n\n"
+        else:
+            joined += "\n" if line_ends_statement(line, following) else " "
+        joined += following
+    return joined
 
 
 def select(findings: str, impression: str, sections: str) -> str:
@@ -77,7 +121,7 @@ def select(findings: str, impression: str, sections: str) -> str:
 
 def extract(report: str, sections: str) -> str:
     """The chosen sections of a whole MIMIC-CXR report, or nothing if it lacks them."""
-    found = parse(report)
+    found = parse_mimic(report)
     if sections == "both" and "last_paragraph" in found:
         return found["last_paragraph"]
     return select(found.get("findings", ""), found.get("impression", ""), sections)

@@ -1,24 +1,121 @@
 """What no reader wants in a report at any preference, and no metric minds. Training and evaluation both count it."""
 
+import re
+from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from rrg.rules import contradictions
+from rrg.metrics import phrases
+from rrg.metrics.claims import any_of, read, sentences_of
+from rrg.metrics.observations import NEGATIVE
+from rrg.rules import IN_THE_LUNGS, contradictions
 from rrg.text import sentences
+
+LONG_PHRASE = 5  # words. A shorter one comes twice in good prose: "in the right lower lobe and in the right apex"
+
+_JOINERS = {",", ";", "and", "or"}
+_FILLERS = _JOINERS | {"the", "a", "an", "there", "is", "are", "seen", "noted", "identified", "present", "again"}
+_MAY_REPEAT = re.compile(r"xxxx|__|<unk>|\d")
+_DANGLING = re.compile(
+    r"(?:^| )(?:[,;/&-]|a|an|the|and|or|nor|but|of|with|without|for|to|in|on|at|by|from|as|than|within|which|that"
+    r"|is|are|was|were|be|been|has|have|may|could|appears?|represents?|suggests?|demonstrates?|any|versus"
+    r"|(?<![:?-] )(?:no|not)|pleural|pulmonary|cardiopulmonary|cardiomediastinal|mediastinal|cardiac|thoracic|airspace"
+    r"|(?:a|an|no|without|or|of) (?:acute|focal|large|small|definite|significant|visible|displaced))$"
+)
+_SIDE, _ZONE = any_of(phrases.SIDES), any_of(phrases.ZONES)
+_NOTHING_WRONG = re.compile(phrases.NOTHING_WRONG)
 
 
 class Flaws(NamedTuple):
     repeated_sentences: int
-    unfinished: int
+    unfinished: int  # sentences that are empty or break off
     contradictions: int
-    loops: int
+    loops: int  # sentences that repeat a part of themselves
+
+
+class Places(NamedTuple):
+    sides: int
+    lobes: int
 
 
 def flaws(tokens: Sequence[str], cut: bool = False) -> Flaws:
     """`cut` says that the length limit ended the report."""
     found = sentences(tokens)
-    empty = sum(pair == (".", ".") for pair in pairwise([".", *tokens]))
+    gists = [tuple(word for word in words if word not in _FILLERS) for words in found]
     broken_off = cut or not found or tokens[-1] != "."
-    loops = sum(any(first == second for first, second in pairwise(words)) for words in found)
-    return Flaws(len(found) - len(set(found)), broken_off + empty, contradictions(" ".join(tokens)), loops)
+    closed = found[:-1] if broken_off else found
+    empty = sum(pair == (".", ".") for pair in pairwise([".", *tokens]))
+    return Flaws(
+        repeated_sentences=len(gists) - len(set(gists)),
+        unfinished=broken_off + empty + sum(map(_dangles, closed)),
+        contradictions=contradictions(" ".join(tokens)),
+        loops=sum(map(_loops, found)),
+    )
+
+
+@lru_cache(maxsize=2**15)
+def _dangles(sentence: tuple[str, ...]) -> bool:
+    return _FILLERS.issuperset(sentence) or _DANGLING.search(" ".join(sentence[-3:])) is not None
+
+
+@lru_cache(maxsize=2**15)
+def _loops(sentence: tuple[str, ...]) -> bool:
+    """A word or phrase said again at once, a long phrase that comes round again, or one finding listed twice."""
+    if any(first == second and first in _JOINERS for first, second in pairwise(sentence)):
+        return True
+    words = [word for word in sentence if word not in _JOINERS]
+    for length in range(1, LONG_PHRASE + 1):
+        last_seen: dict[tuple[str, ...], int] = {}
+        for start in range(len(words) - length + 1):
+            phrase = tuple(words[start : start + length])
+            again = phrase in last_seen and (length == LONG_PHRASE or last_seen[phrase] == start - length)
+            if again and not any(map(_MAY_REPEAT.search, phrase)):
+                return True
+            last_seen[phrase] = start
+    return _lists_twice(" ".join(sentence))
+
+
+def _lists_twice(text: str) -> bool:
+    sentence = read(text)
+    listed = Counter(
+        (sentence.words[claim.start : claim.end].split()[-1], claim.status, _places(claim.context))
+        for claim in sentence.claims
+        if claim.kind == "finding" and claim.finding != "Support Devices"
+    )
+    return any(count > 1 for count in listed.values())
+
+
+def unsupported_places(text: str, reference: str) -> Places:
+    """The sides, and the lobes or zones, that a report gives to a finding and its reference does not.
+
+    Bilateral is both sides. Each place counts once for each finding.
+    """
+    supported = _placed(reference, generously=True)
+    supported |= {("Lung Opacity", place) for finding, place in supported if finding in IN_THE_LUNGS}
+    unsupported = [place for _, place in _placed(text, generously=False) - supported]
+    sides = sum(place in ("left", "right") for place in unsupported)
+    return Places(sides, len(unsupported) - sides)
+
+
+def _placed(report: str, generously: bool) -> set[tuple[str, str]]:
+    """Pairs of a finding and a place. Read generously, "left base opacity, likely atelectasis" places both."""
+    placed = set()
+    for sentence in sentences_of(report):
+        if not sentence.claims and not _NOTHING_WRONG.search(sentence.words):
+            placed |= {("something else", place) for place in _places(sentence.words)}
+        stated = [claim for claim in sentence.claims if claim.status != NEGATIVE and claim.kind != "part"]
+        shared = _places(" ".join(claim.context for claim in stated)) if generously else frozenset()
+        for claim in stated:
+            if claim.finding != "Cardiomegaly":
+                placed |= {(claim.finding, place) for place in _places(claim.context) or shared}
+    return placed
+
+
+@lru_cache(maxsize=2**14)
+def _places(words: str) -> frozenset[str]:
+    found = {str(match.lastgroup) for pattern in (_SIDE, _ZONE) for match in pattern.finditer(words)}
+    if "both" in found:
+        found |= {"left", "right"}
+    return frozenset(found - {"both", "ignore"})

@@ -1,7 +1,47 @@
 """The rule labeler's vocabulary, as regular expressions over lower-case words joined by single spaces.
 
-Punctuation and hyphens are gone by then, and a slash reads "or". Each pattern matches whole words.
+Punctuation and hyphens are gone by then, and shorthand is spelt out. Each pattern matches whole words.
 """
+
+_SPELT_OUT = {
+    "or": ["/", ""],
+    "and": ["&"],
+    "with": ["w/"],
+    "without": ["w/o", "wo"],
+    "status post": ["s/p"],
+    "rule out": ["r/o"],
+    "history of": ["h/o", "hx"],
+    "consistent with": ["c/w"],
+    "concerning for": ["c/f"],
+    "evidence of": ["e/o"],
+    "none": ["n/a", "nil"],
+    "negative": ["neg"],
+    "possible": ["poss"],
+    "probable": ["prob"],
+    "suspected": ["susp"],
+    "normal": ["wnl", "nl", "nml"],
+    "left": ["l", "lt"],
+    "right": ["r", "rt"],
+    "bilateral": ["b/l", "bilat"],
+    "right upper lobe": ["rul"],
+    "right middle lobe": ["rml"],
+    "right lower lobe": ["rll"],
+    "left upper lobe": ["lul"],
+    "left lower lobe": ["lll"],
+    "pneumothorax": ["ptx", "pntx", "pnx"],
+    "pneumonia": ["pna"],
+    "atelectasis": ["atx", "atel", "atelect"],
+    "fracture": ["fx", "fxs"],
+    "effusion": ["eff", "effs"],
+    "consolidation": ["consol"],
+    "opacity": ["ggo", "ggos"],
+    "metastases": ["mets"],
+    "catheter": ["cvc", "cvl", "cath"],
+    "tube": ["ett", "ngt", "ogt", "dht", "trach"],
+    "pacemaker": ["ppm"],
+    "balloon pump": ["iabp"],
+}
+SHORTHAND = {short: words for words, shorts in _SPELT_OUT.items() for short in shorts}
 
 # R2Gen's cleaning turns "atelectasis/scarring" into one word. These are told apart again.
 SLASHED = r"atelectasis|scarring|scar|infiltrate|consolidation|pneumonia|effusion|edema|opacity|fibrosis|thickening"
@@ -25,7 +65,7 @@ FINDINGS = {
     "Consolidation": r"consolidat\w+",
     "Pneumonia": r"pneumonias?|bronchopneumonia|infections?|infectious",
     "Atelectasis": r"atelecta\w+|collapsed?",
-    "Pneumothorax": r"pneumothora\w+|hydropneumothorax|ptx|pleural air",
+    "Pneumothorax": r"(?:hydro|ha?emo)?pneumothora\w+|pleural air",
     "Pleural Effusion": r"(?:pleural )?effusions?|pleural fluid|hydrothorax",
     "Pleural Other": (
         r"(?:pleural|pleuro ?parenchymal|pleural ?parenchymal) (?:thickening(?: or scar\w*)?|scar\w*)"
@@ -33,12 +73,20 @@ FINDINGS = {
     ),
     "Fracture": r"fractur\w+",
     "Support Devices": (
-        r"tubes?|catheters?|picc(?: line)?|pace ?makers?|pacers?|a?icd|defibrillator|port ?a ?cath|mediport|port"
-        r"|ett|ngt|(?:central|venous|jugular|ij|subclavian|arterial|dialysis|support|monitoring) (?:lines?|sheath)"
-        r"|lines(?= and tubes)|tracheostomy|drains?|pigtail|swan ?ganz|dobb?hoff|balloon pump|lvad"
+        r"tubes?|catheters?|picc(?: line)?|pace ?makers?|pacers?|a?icd|defibrillator|portacath|mediport|port"
+        r"|intubat(?:ed|ion)|(?:central|venous|jugular|ij|subclavian|arterial|dialysis|support|monitoring) (?:lines?|sheath)"
+        r"|lines(?= (?:and |or )?(?:tubes|devices))|tracheostomy|drains?|pigtail|swan ?ganz|dobb?hoff|balloon pump|lvad"
         r"|(?:pacing|ventricular|atrial) (?:leads?|wires?)|devices?|stimulator|cannula|hardware|screws?"
         r"|valve prosthesis|prosthetic(?: \w+)? valve|(?<!scapular )tips?(?! of the (?:scapula|rib))"
     ),
+}
+
+# Findings that are none of the 14. They get no label, but a report can put them in the wrong place.
+UNLABELLED = {
+    "granuloma": r"granulomas?|granulomata",
+    "blunting": r"blunt(?:ed|ing)",
+    "elevation": r"elevat(?:ed|ion)|eventration",
+    "clips": r"clips?|sutures?|staples?",
 }
 
 # Congestion may or may not have become edema.
@@ -46,7 +94,7 @@ CONGESTION = r"(?:vascular|venous|pulmonary) (?:congestion|engorgement)"
 
 # Parts that are a finding only by their size, which stands before or after them.
 PARTS = {
-    "Cardiomegaly": r"heart|cardiac(?= (?:sil|size|contour|shadow|enlarge|and ))",
+    "Cardiomegaly": r"heart|cardiac(?= (?:sil|size|contour|shadow|outline|enlarge|and |mediast|hilar))",
     "Enlarged Cardiomediastinum": (
         r"(?:cardio ?)?mediastin(?:um|al)(?! (?:and hilar )?(?:lymph|node|adenop|clip|shift|drain|fat))"
     ),
@@ -70,8 +118,9 @@ SIZE_AFTER = (
 )
 
 CLEAR_LUNGS = (
-    r"(?:lungs?|lung fields)(?: (?:are|is|appears?|remains?|well|normally|grossly|both|and|\w*expanded|\w*inflated"
-    r"|aerated))* clear(?! (?:of|except|aside|apart|other|with|but|air ?space)\b)|clear lungs?"
+    r"(?:lungs?|lung (?:fields|parenchyma))(?: (?:are|is|appears?|remains?|well|\w+ly|both|and|but|again|now|hyper"
+    r"|\w*expanded|\w*inflated|\w*aerated|pleural spaces?))* clear"
+    r"(?! (?:of|except|aside|apart|other|save|besides|with(?! no\b| normal)|but|air ?space)\b)|clear(?: \w+ed)? lungs?"
 )
 
 _SEEN = r"(?:seen|identified|present|visuali[sz]ed|visible|evident|appreciated|apparent|noted|demonstrated|detected)"
@@ -92,7 +141,7 @@ CUES = {
     # These end the reach of earlier cues. "No change in the effusion" states the effusion.
     "stop": (
         r"but|however|although|though|except|aside from|apart from|other than|besides|whereas|while|with|which"
-        r"|there (?:is|are|has|have|remains?)|and the|findings(?= (?:are|is) )|impression"
+        r"|there (?:is|are|has|have|remains?)(?! not)|and the|findings(?= (?:are|is) )|impression|yet|only|now(?! seen)"
         r"|after|following|status post|despite"
         r"|and(?=(?: \w+){1,3} (?:persists?|(?:is|are) (?:unchanged|stable|smaller|larger|improved))\b)"
         r"|(?:no|not|without)(?: \w+){0,3} (?:changed?|changes in|increased?(?= in)|decrease|improvement"
@@ -101,7 +150,8 @@ CUES = {
     "denies_previous": (
         rf"(?:not|no longer) (?:\w+ly )?{_SEEN}"
         rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded)"
-        r"|(?:resolved|removed|absent|removal|unlikely|none|no)$|(?:is|are) unlikely"
+        r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out)$|(?:is|are) unlikely"
+        rf"|none(?= {_SEEN})|(?:resolved|removed|removal|withdrawn|absent)(?= (?:no|with|without|and|but|since)\b)"
     ),
     "hedges_previous": (
         r"(?:cannot|can not|not)(?: (?:be|\w+ly))* (?:excluded|ruled out)"
@@ -113,20 +163,39 @@ CUES = {
     "hedges": (
         r"(?:it is )?(?:possibl[ey]|(?:difficult|hard|impossible) to (?:\w+ly )?exclude)|possibility|may|might|could"
         r"|(?:cannot|can not|not) (?:\w+ly )?(?:exclude|rule out)|question\w*|query|equivocal|differential|rule out|if"
-        r"|(?:evaluat|assess|correlat)\w+(?: \w+)? for|history of|presum\w+|perhaps"
+        r"|(?:eval|assess|correlat)\w*(?: \w+)? for|history of|presum\w+|perhaps|less likely|to exclude"
     ),
     # Unlike a hedge, these leave a denial standing: "no opacity concerning for pneumonia".
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
         r"no|without|nor|neither|negative for|(?:free|clear|absence|resolution|removal|clearing) of|resolved"
+        r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema)\b)|unlikely(?: to \w+)?"
         r"|rather than|clear(?= (?:focal )?air ?space)"
-        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|suggest\w*|represent|have|due to|consistent with)"
+        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|detect|appreciate|appear to be|suggest\w*|represent|have|due to|consistent with)"
     ),
     "either": r"or|andor|versus|vs",
 }
 
-# Straight after a finding, these open a new statement whose comma may have been cleaned away: "no edema mild opacity".
-NEW_STATEMENT = r" (?:and )?(?:mild|minimal|small|moderate|trace|stable|unchanged|persistent|low|probable)\b"
+# These open a new statement, even where its comma has been cleaned away: "no edema mild opacity".
+NEW_STATEMENT = (
+    r" (?:and )?(?:a )?(?:mild|minimal|small|moderate|trace|tiny|stable|unchanged|persistent|residual|low|probable"
+    r"|likely(?! (?:to|due|from|re)\w*)|bibas\w+|(?:left|right) (?:lower|upper|middle|bas\w+))\b(?! or\b)"
+)
+# A denied list names its findings barely. One that has a place, a size or a verb of its own is being stated.
+DESCRIBED = (
+    r"\b(?:left|right|bilateral\w*|bibas\w+|both|bas(?:es?|al|ilar)|apical|retrocardiac|lingular?|large|larger|smaller"
+    r"|mild|small|moderate|trace|severe|marked|massive|extensive|diffuse|patchy|dense|multi\w+|new|old|healed|chronic"
+    r"|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?|again|still|present|[cm]m|enlarged"
+    r"|has|have|(?:is|are)(?! (?:seen|identified|noted|evident|visible|appreciated|demonstrated|visuali)))\b"
+)
+# What follows the name of a field in a form. `no` may be the start of a statement about something else.
+ANSWERS = {
+    "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)",
+    "absent": r"none|absent|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
+    "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
+    r"|unremarkable|intact",
+    "maybe": r"possibl[ey]|questionable|equivocal|indeterminate|uncertain|suspected|cannot|not",
+}
 
 # What narrows a denial. "No large effusion" leaves room for a small one, and "no new opacity" for an old one.
 QUALIFIERS = {
@@ -144,8 +213,37 @@ QUALIFIERS = {
     "alveolar": r"alveolar",
     "rib": r"ribs?",
     "focal": r"focal|air ?space|infiltrat\w+|lobar|confluent",
+    # The others describe a statement, or make a denial concede what the report states elsewhere.
+    "both": r"bilateral\w*|both",
+    "not_focal": r"diffuse\w*|markings?|scar\w*|linear|streaky|band ?like",
+    "old": r"old|chronic|remote|healed|stable|unchanged",
+    "borderline": r"borderline",
+    "rest": r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere|except|aside|apart|besides",
 }
-BOTH_SIDES = r"bilateral\w*|bibas\w+|both"
-NOT_FOCAL = r"diffuse\w*|interstitial|markings?|scar\w*|chronic|linear|streaky|band ?like"
-# A denial with one of these concedes what the report states elsewhere.
-THE_REST = r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere"
+
+# What a report says of the study as a whole.
+VERDICTS = {
+    "no_acute": r"(?:no|without|negative for)(?: \w+){0,3} (?:acute|active)(?: (?:cardio\w*|pulmonary|cardiac|or|and"
+    r"|\w*thoracic|radiographic|chest|lung|bony|bone|osseous|skeletal))* (?:abnormalit\w+|disease|process|findings?)",
+    "normal": r"(?:normal|negative|unremarkable) (?:chest(?! wall)|study|exam\w*|radiographs?|cxr)"
+    r"|(?:chest(?: x ray| radiograph)?|study|exam\w*) (?:is )?(?:within )?(?:normal|unremarkable)|^no abnormalit\w+",
+}
+SKELETON = r"bon[ey]|osseous|skelet|spine|soft tissue|abdom"
+
+# Where a finding is. A place such as the right atrium or the upper abdomen is no side or zone of the chest.
+_ZONE = r"(?= (?:(?:and|or|to|left|right|upper|mid|middle|lower) )*(?:lobes?|lungs?|zones?|fields?))"
+SIDES = {
+    "ignore": r"(?:left|right) (?:atri|ventric|heart|greater|more|worse)\w*|than(?: the| on the)? (?:left|right)",
+    "left": r"left|lingular?",
+    "right": r"right",
+    "both": r"bilateral\w*|bibas\w+|biapical|both(?= (?:\w+ )?(?:lung|lobe|base|side|apic|zone|hemi|costo))"
+    r"|bases|apices",
+}
+ZONES = {
+    "upper": rf"upper{_ZONE}|(?:bi)?apical|apex|apices",
+    "middle": rf"mid(?:dle)?{_ZONE}|mid(?:lung|zone)s?|lingular?",
+    "lower": rf"lower{_ZONE}|(?:bi)?bas(?:al|ilar)|bases?",
+}
+NOTHING_WRONG = (
+    r"\b(?:no|not|without|clear|normal\w*|unremarkable|intact|sharp|symmetric\w*|\w*(?:expand|inflat|aerat)ed|views?)\b"
+)
