@@ -11,7 +11,7 @@ FOREIGN_SHARE = 0.05  # one odd report among many is not worth a warning
 _ENGLISH = re.compile(
     r"the|is|are|was|of|and|or|with|without|there|not|has|at|from|than|left|right|lungs?|heart|chest|clear|size|seen"
     r"|acute|mild|small|large|lower|upper|effusions?|cardiomegaly|atelectasis|opacit(?:y|ies)|pulmonary|unremarkable"
-    r"|disease|findings?|changes?|unchanged|enlarged|fractures|ribs?|\w{3,}(?:ing|ly)"
+    r"|disease|findings?|changes?|unchanged|enlarged|fractures|syndrome|ribs?|\w{3,}(?:ing|ly)"
 )
 # Common words of reports in other languages that are neither English words nor usual abbreviations.
 _FOREIGN = re.compile(
@@ -19,8 +19,9 @@ _FOREIGN = re.compile(
     r"|geen|het|een|normaal|afwijking\w*|longen|vocht"  # nl
     r"|sin|con|los|las|del|y|hallazgos?|derrame|derech[oa]|izquierd[oa]|neumo\w+|cardiomegali[ae]|pulmon(?:ar|es)"  # es
     r"|\w+ciones|normales?|silueta|sem|direit[oa]|esquerd[oa]|senza|della|nella|nei|destr[oa]|versamento|polmon\w+"
-    r"|pas|sans|avec|les|des|du|une|est|droite?|gauche|pulmonaires?|anomalie|aucune?|cardiaque|thoracique|coeur"  # fr
-    r"|tidak|dan|paru|jantung|bez|zmian|ingen|inga|och|og|ikke|ve|yok|normaldir|izlen\w+|opacidad\w*|nessun\w*"
+    r"|pas|sans|avec|les|du|une|est|droite?|gauche|pulmonaires?|anomalie|aucune?|cardiaque|thoracique|coeur"  # fr
+    r"|tidak|dan|paru|jantung|bez|zmian|ingen|inga|och|ikke|yok|normaldir|izlen\w+|opacidad\w*|nessun\w*"
+    r"|unauff\w+|stauung|atelekt\w+|atelectasi[ae]s?|pneumonie|infiltrat|infiltrados?|\w+zion[ei]|\w+cion|torax"
     r"|\w*[^\x00-\x7f]\w*[^\x00-\x7f]\w*|[a-z]*[à-ž][a-z]*"  # another script, or an accent
 )
 

@@ -11,60 +11,68 @@ from typing import NamedTuple
 ABBREVIATED = r"\b(?:dr|vs|approx|e\.g|i\.e|a\.m|p\.m|neg|poss|prob|susp|bilat|rt|lt|incl|cf)\."
 
 _PLAIN = str.maketrans(
-    {"œ": "oe", "Œ": "Oe", "æ": "ae", "Æ": "Ae", "½": " 1/2", "¼": " 1/4", "¾": " 3/4", "\N{EM DASH}": " - "}
+    {"œ": "oe", "Œ": "Oe", "æ": "ae", "Æ": "Ae", "½": " 1/2", "¼": " 1/4", "¾": " 3/4"}
+    | dict.fromkeys("|\N{EM DASH}", " - ")
     | dict.fromkeys("\N{RIGHT SINGLE QUOTATION MARK}\N{ACUTE ACCENT}", "'")
     | dict.fromkeys("\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}", "-")
     | dict.fromkeys("\N{SOFT HYPHEN}\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}", "")
     | dict.fromkeys("\v\f\x85\N{LINE SEPARATOR}\N{PARAGRAPH SEPARATOR}", "\n")
 )
 
-# The titles that are known to start a section. Any other title is a subheading.
+# The titles that are known. Any other is a subheading, and so is a `view`, `part` or `detail` within the findings.
 _TITLES = {
     "impression": r"(?:findings? ?(?:and|&|/) ?|final |overall |\w+ic |\w+ical )?(?:impression|conclusion)s?"
-    r"(?: ?(?:and|&|/) ?\w+)?|opinion|summary|assessment",
-    "findings": r"(?:imaging |radiographic |radiologic(?:al)? |chest )?findings?|imaging notes|observations"
-    r"|report|results?|description",
-    "indication": r"(?:(?:clinical|patient|relevant|provided|brief|past|underlying|medical|admitting) )*"
-    r"(?:history|hx|indications?|presentation|symptoms)(?: ?(?:and|&|/|for|of) ?[a-z ]+)?|pmh|chief complaint"
-    r"|clinical(?: (?:information|info|details|data|notes?|question|statement|context|concern|diagnosis))?"
-    r"|reasons?(?: for [a-z -]+)?|(?:admitting|referring) diagnosis|underlying medical condition",
-    "other": r"compari?si?ons?(?: \w+)?|prior (?:stud|exam)\w+|reference exam|technique|procedure|study|views?|date"
-    r"|(?:type of )?exam(?:ination)?(?: type| date)?|recommendations?(?:\(s\))?|notification|communication"
-    r"|(?:final )?addendum|attestation|wet ?read|(?:electronically )?(?:signed|dictated|reported)(?: by)?|signature",
+    r"(?:\(s\)| ?(?:and|&|/) ?\w+)?|opinion|summary|assessment",
+    "findings": r"(?:(?:imaging|radio\w+|chest|x-?ray|cxr|exam\w*|final|report) )*findings?(?:\(s\))?|imaging notes",
+    "indication": r"(?:(?:clinical|patient|relevant|provided|brief|past|medical|exam\w*|study) )*"
+    r"(?:history|hx|indications?|presentation|symptoms)(?:\(s\)| ?(?:and|&|/|for\b|of present) ?[a-z ]+)?"
+    r"|clinical(?: (?:information|info|details|data|notes?|question|statement|context|concern|diagnosis))?|pmh"
+    r"|reasons?(?: for [a-z -]+)?|(?:admitting|referring) diagnosis|underlying medical condition|chief complaint",
+    "other": r"compari?si?ons?(?:\(s\)| (?:stud|exam|film|date)\w*)?|reference exam|technique"
+    r"|(?:type of )?exam(?:ination)?|recommendations?(?:\(s\))?|notification|communication|(?:final )?addendum"
+    r"|attestation|wet ?read|(?:electronically )?(?:signed|dictated|reported)(?: by)?|signature",
+    "detail": r"procedure|study|date|views?|priors?(?: \w+)?",
     # Older reports head their findings with the views taken, as in "PA AND LATERAL CHEST:".
     "view": r"(?:(?:chest|portable|pa|ap|frontal|lat|lateral|views?|upright|supine|semi|erect|single|one|two|of|the"
-    r"|and|radiographs?|film|x-ray)\b[ ,()/&-]*)+",
+    r"|and|radiographs?|film|x-ray)\b[ ,()/&-]*)+|report|results?|description|observations|interpretation",
     "part": r"(?:(?:left|right|upper|support) )?(?:lung|pleura|heart|cardi|mediastin|hil[au]|airway|bon[ey]|osseous"
-    r"|soft tissue|chest wall|ribs|abdomen|lines|tubes|devices|diaphragm|pulmonary|trachea|pneumothorax|effusion).*",
+    r"|soft tissue|chest wall|ribs|abdomen|lines|tubes|devices|diaphragm|pulmonary|trachea|pneumothorax|effusion).*"
+    r"|.* findings",
 }
 _TITLE = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TITLES.items()))
 _MARKER = r"(?:[-\N{EN DASH}*•·●○▪■◦‣>\uf0b7]+(?!\d)|\(?\d{1,2}[.)](?!\d)|\(?[a-h]\)|[a-h]\.(?= ))"  # of a list item
 _HEADING = re.compile(
     rf"""
       (?: ^ | (?<=[.?!;])(?=[ A-Z]) ) [ \t#*]* (?:{_MARKER}[ \t*]*)?
-      (?: ([A-Za-z][A-Za-z ()/,&-]{{1,60}}) \** :             # any title before a colon
+      (?: ([A-Za-z][A-Za-z ()/,&-]{{1,60}}) \** : \**         # any title before a colon
         | ([A-Z][A-Za-z /&]{{1,40}}) [ \t*\r]* $              # alone on its line
         | (FINDINGS|IMPRESSION|CONCLUSION|HISTORY|INDICATION) (?= \.?[ ]+[A-Z][a-z] ) \.?
         | ((?i:findings|impression|conclusion|(?:clinical[ ])?history|indication)) [ ]+ [-\N{{EN DASH}}] (?=\s) )
     """,
     re.MULTILINE | re.VERBOSE,
 )
-_RUN_IN_HEADING = re.compile(r"\b(FINDINGS|IMPRESSION|Findings|Impression):")  # where the line breaks were lost
-_FINAL_REPORT = re.compile(r"^[ \t*]*final report[ \t*:\r]*$", re.IGNORECASE | re.MULTILINE)
+_RUN_IN_HEADING = re.compile(  # where the line breaks were lost
+    r"\b((?:clinical )?(?:history|indication)|findings|impression|conclusion|comparison|technique):", re.IGNORECASE
+)
+_DRAFT = re.compile(
+    r"(?i:.*?^[ \t*]*final report[ \t*:\r]*$)|\s*(?:WET READ|PRELIMINARY)\b.*?\n(?=[ \t]*[A-Z][A-Z ]{3,}:)",
+    re.MULTILINE | re.DOTALL,
+)
+_PARAGRAPH_END = re.compile(r"\S[ \t\r]*\n\s*\n")
 
 # A line break is either the end of a statement or the work of a hard wrap. The words on both sides tell which.
 _ITEM = re.compile(rf"{_MARKER}\s*\S")
 _FIELD = re.compile(r"[A-Za-z][\w/&,-]*(?: [\w/&,-]+){0,3} ?:(?!\d)")
 _LEADS_ON = re.compile(
-    r"(?:[,/&(-]|(?<!: )\b(?:no|not)|\b(?:a|an|the|of|or|nor|and|with|without|for|to|in|on|at|by|from|is|are|any))$",
+    r"(?:[,/&(-]|\b(?:a|an|the|of|or|nor|and|with|without|for|to|in|on|at|by|from|is|are|any))$",
     re.IGNORECASE,
 )
 _CAPITALISED = re.compile(r"(?!Port|Swan|Kerley|Dobb?hoff|Hickman|Dr\b)(?:[A-Z][a-z]|A [a-z])")
 _COMPLETE = re.compile(
     r"\b(?:(?:effusion|pneumothora|ptx|o?edema|consolidation|fracture|opaci|pneumonia|infiltrate|atelectasis|nodule"
-    r"|mass|cardiomegaly|disease|abnormalit|process|finding|congestion|failure|change|lesion)\w*"
+    r"|mass|cardiomegaly|disease|abnormalit|process|finding|congestion|failure|change|lesion|adenopathy|injur|deformit)\w*"
     r"(?::? (?:is |are |not )*(?:seen|identified|noted|present|no))?"
-    r"|none|absent|(?:is|are|heart|size|lungs):? (?:normal|clear|enlarged))$",
+    r"|free air|fluid|thickening|shift|none|absent|(?:is|are|heart|size|lungs):? (?:normal|clear|enlarged))$",
     re.IGNORECASE,
 )
 _OPENS = re.compile(
@@ -76,9 +84,9 @@ _OPENS = re.compile(
 )
 _END = re.compile(
     rf"""
-      (?P<within> (?i:{ABBREVIATED}) | (?<![^\s(\d])\.(?=\d) | \?(?=\s*(?i:yes|no|none)\b[ ]*(?:[.;,\r\n]|$)) )
+      (?P<within> (?i:{ABBREVIATED}) | (?<![^\s(\d])\.(?=\d) )
     | (?P<item> (?<=[\s:,;]) (?= \(?\d\)[ ]+[A-Za-z] | \d\.[ ]+[A-Z] ) )
-    | [.!•●▪■|] | (?<=\?)(?=\s+[A-Z])
+    | [.!•●▪■] | (?<=\w\?) (?=\s+[A-Z]) (?! \s+ (?i:yes|no|none) [ ]* (?:[.;,\r\n]|$) )
     | (?P<line> \n\s* )
     """,
     re.VERBOSE,
@@ -108,28 +116,37 @@ def kind_of(title: str) -> str | None:
 
 
 def headings(report: str) -> list[Heading]:
-    """The known headings in order. What stands before a line "FINAL REPORT", such as a wet read, is one `draft`."""
+    """The known headings in order. What stands before the final report, such as a wet read, is one `draft`."""
     found = []
     for match in _HEADING.finditer(report):
         kind = kind_of(match[match.lastindex or 0])
         if kind and (not match[2] or _stands_alone(report, match, kind)):
             found.append(Heading(kind, *match.span()))
+    if ":" in report:
+        found = sorted([*found, *_run_in(report, found)], key=lambda heading: heading.start)
+    draft = _DRAFT.match(report) if found else None
+    if draft and found[-1].start >= draft.end():
+        found = [Heading("draft", 0, draft.end()), *(heading for heading in found if heading.start >= draft.end())]
+    # Views and parts stand in for a missing heading of the findings, so before that heading they start nothing.
+    findings = next((heading.start for heading in found if heading.kind == "findings"), 0)
+    return [heading for heading in found if heading.start >= findings or heading.kind not in ("view", "part")]
+
+
+def _run_in(report: str, found: list[Heading]) -> Iterator[Heading]:
+    """In lower case such a word is prose, as in "no acute findings:", unless it is what ends the indication."""
     for match in _RUN_IN_HEADING.finditer(report):
-        before = report[max(0, match.start() - 12) : match.start()].lower()
-        taken = any(heading.start <= match.start() < heading.end for heading in found)
-        if not taken and not before.endswith(("other ", "additional ", "incidental ", "critical ")):
-            found.append(Heading(match[1].lower(), *match.span()))
-    final = _FINAL_REPORT.search(report)
-    if final and (after := [heading for heading in found if heading.start >= final.end()]):
-        found = [Heading("draft", 0, final.end()), *after]
-    return sorted(found, key=lambda heading: heading.start)
+        earlier = [heading for heading in found if heading.start <= match.start()]
+        last = earlier[-1] if earlier else Heading("", 0, 0)
+        if last.end > match.start():
+            continue
+        if match[1][0].isupper() or last.kind == "indication":
+            yield Heading(str(kind_of(match[1])), *match.span())
 
 
 def _stands_alone(report: str, title: re.Match[str], kind: str) -> bool:
-    """Without a colon a title needs a line of its own. "History of pneumonia" and "Lungs clear" are statements."""
+    """Without a colon a title needs a line of its own, and "Lungs clear" is a statement even there."""
     starts_line = title.start() == 0 or report[title.start() - 1] == "\n"
-    is_prose = re.search(r"(?i)^(?:history|indication|hx)s? (?:of|for)|^compar\w+ (?!stud|exam)\w|^views?\b", title[2])
-    return starts_line and kind not in ("part", "view") and not is_prose
+    return starts_line and kind not in ("part", "view", "detail")
 
 
 def line_ends_statement(line: str, following: str) -> bool:
@@ -153,23 +170,26 @@ def statements(report: str) -> Iterator[tuple[int, int]]:
 
 
 def _body(report: str) -> Iterator[tuple[int, int]]:
-    found = [Heading("findings", 0, 0), *headings(report), Heading("end", len(report), len(report))]
-    for index, (heading, following) in enumerate(pairwise(found)):
-        start = heading.end if heading.kind in ("findings", "impression", "draft") else heading.start
-        if heading.kind == "indication":
-            if any(later.kind in ("findings", "part") for later in found[index + 1 :]):
-                continue
-            start = _end_of_indication(report, heading.end, following.start)
-        yield start, following.start
+    found = headings(report)
+    has_findings = any(heading.kind == "findings" for heading in found)
+    for heading, following in pairwise([Heading("draft", 0, 0), *found, Heading("end", len(report), len(report))]):
+        if heading.kind in ("findings", "impression", "draft"):
+            yield heading.end, following.start
+        elif heading.kind != "indication":
+            yield heading.start, following.start
+        elif not has_findings:
+            yield _end_of_indication(report, heading.end, following.start), following.start
 
 
 def _end_of_indication(report: str, start: int, end: int) -> int:
-    """Findings may follow with no heading. So it ends with its line, or in one unbroken text with its sentence."""
+    """Findings may follow unheaded. So it ends at a blank line, the next heading, its line's end or a full stop."""
+    if paragraph := _PARAGRAPH_END.search(report, start, end):
+        return paragraph.end()
     spans = list(_statements(report, start, end))
-    for (_, last), (first, _) in pairwise(spans):
-        if "\n" in report[last:first]:
-            return last
-    return spans[0][1] if spans and end == len(report) else end
+    if end < len(report) or not spans:
+        return end
+    line_ends = (last for (_, last), (first, _) in pairwise(spans) if "\n" in report[last:first])
+    return next(line_ends, spans[0][1])
 
 
 def _statements(report: str, start: int, end: int) -> Iterator[tuple[int, int]]:

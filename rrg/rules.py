@@ -81,7 +81,7 @@ def _rules_out(denial: Claim, statement: Claim) -> bool:
     if statement.finding not in _reach(denial):
         return False
     narrowed_to, described_as = _qualifiers(denial.context), _qualifiers(statement.context)
-    if "rest" in narrowed_to or "borderline" in described_as:
+    if "rest" in narrowed_to:
         return False
     if denial.kind == "part" or statement.kind == "part":
         return True
@@ -89,7 +89,7 @@ def _rules_out(denial: Claim, statement: Claim) -> bool:
         described_as |= {"left", "right"}
     if described_as.isdisjoint({"not_focal", "interstitial", "old"}):
         described_as |= {"focal"}
-    return narrowed_to - {"both", "not_focal", "old", "borderline"} <= described_as
+    return narrowed_to - {"both", "not_focal", "old"} <= described_as
 
 
 def _reach(denial: Claim) -> set[str]:

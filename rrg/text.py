@@ -13,7 +13,7 @@ END = 0  # starts, ends and pads a sequence
 UNKNOWN = "<unk>"
 
 _WORD_OR_MARK = re.compile(
-    rf"{ABBREVIATED}|_{{2,}}|(?<!\S)[-\N{{EN DASH}}]+(?!\S)|w/(?!o\b)"
+    rf"{ABBREVIATED}|_{{2,}}|(?<!\S)[-\N{{EN DASH}}]+(?!\S)|w/(?!o\b|out)"
     r"|(?:[.≤≥±~](?=\d))?[^\W_]+(?:(?:[-/'\N{EN DASH}]|(?<=\d)[.:\N{MULTIPLICATION SIGN}](?=\d))[^\W_]+)*[%°]?"
     r"|[,;:?<>≤≥±~=&/\N{MULTIPLICATION SIGN}]"
 )

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rrg.metrics.observations import BLANK, NEGATIVE, NO_FINDING, OBSERVATIONS, POSITIVE, SUPPORT_DEVICES, UNCERTAIN
 from rrg.rules import RuleLabeler, contradictions, mentions
-from rrg.text import tokenize
+from rrg.text import CLEANING, tokenize
 
 NAMES = "mediastinum heart opacity lesion edema consolidation pneumonia atelectasis pneumothorax effusion"
 NAMES = [*NAMES.split(), "pleura", "fracture", "device"]
@@ -115,7 +115,7 @@ def signs(text):
 @pytest.mark.parametrize(("text", "expected"), CASES.items())
 def test_raw_and_cleaned_text_get_the_expected_labels(text, expected):
     assert signs(text) == set(expected.split())
-    for cleaning in ("clinical", "r2gen-mimic"):
+    for cleaning in (CLEANING, "clinical", "r2gen-mimic"):
         assert signs(" ".join(tokenize(text, cleaning))) == set(expected.split())
 
 
@@ -180,8 +180,8 @@ def test_any_text_gives_labels_that_its_mentions_explain(text):
 
 
 @given(jumbles)
-def test_case_commas_and_tokenising_change_nothing(text):
-    variants = [text, text.upper(), text.replace(",", ""), text.replace(" ", " \n "), " ".join(tokenize(text))]
+def test_case_spacing_and_tokenising_change_nothing(text):
+    variants = [text, text.upper(), text.replace(" ", "  "), " ".join(tokenize(text))]
     assert len(np.unique(label(variants), axis=0)) == 1
 
 

@@ -4,7 +4,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rrg.text import END, UNKNOWN, Vocabulary, mentions_prior_study, readable, sentences, tokenize
+from rrg.errors import UserError
+from rrg.text import (
+    CLEANING,
+    END,
+    UNKNOWN,
+    Vocabulary,
+    language_warning,
+    mentions_prior_study,
+    readable,
+    sentences,
+    tokenize,
+)
 
 PIECES = ["No", "effusion", "T11", "4.5", "cm", "1.", "2)", "s/p", "___", "Dr.", "é", *" \n.,;:?/-%<'()"]
 reports = st.lists(st.sampled_from(PIECES) | st.just(" "), max_size=30).map("".join) | st.text(max_size=60)
@@ -52,11 +63,36 @@ def test_r2gen_cleaning_keeps_the_fields_faults(cleaning, text, expected):
         (" ... ", ""),
     ],
 )
-def test_clinical_cleaning_keeps_measurements_and_levels(text, expected):
+def test_the_first_clinical_cleaning_stays_as_released(text, expected):
+    assert tokenize(text, "clinical") == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The tube is 4.5 cm above T11. No edema", "the tube is 4.5 cm above t11 . no edema ."),
+        ("Fractures of ribs 4 and 5. No effusion.", "fractures of ribs 4 and 5 . no effusion ."),
+        ("Number of drains: 2. No effusion.", "number of drains : 2 . no effusion ."),
+        ("S/p CABG; left-sided loss of <50%", "s/p cabg ; left-sided loss of < 50% ."),
+        ("1.5 cm nodule at L1-L2, 1.2 x .8 cm.", "1.5 cm nodule at l1-l2 , 1.2 x 0.8 cm ."),
+        ("Told Dr. _____ at 10:30 a.m. today", "told dr ___ at 10:30 am today ."),
+        ("IMPRESSION: 1. Edema 2. No mass...", "edema . no mass ."),
+        ("HISTORY: Cough.\nFINDINGS:\n- No edema\n- Heart: normal", "no edema . heart : normal ."),
+        ("No pleural\n e\N{LATIN SMALL LIGATURE FF}usion or œdema", "no pleural effusion or oedema ."),
+        ("Mass of 1½ cm", "mass of 1 1/2 cm ."),
+        (" ... ", ""),
+    ],
+)
+def test_the_default_cleaning_keeps_boundaries_measurements_and_levels(text, expected):
     assert tokenize(text) == expected.split()
 
 
-@given(reports, st.sampled_from(["clinical", "r2gen-iu", "r2gen-mimic"]))
+def test_an_unknown_cleaning_is_refused():
+    with pytest.raises(UserError, match="clinical-9"):
+        tokenize("No edema.", "clinical-9")
+
+
+@given(reports, st.sampled_from([CLEANING, "clinical", "r2gen-iu", "r2gen-mimic"]))
 def test_tokens_survive_being_joined_and_end_in_a_full_stop(text, cleaning):
     tokens = tokenize(text, cleaning)
     assert " ".join(tokens).split() == tokens
@@ -86,9 +122,54 @@ def test_sentences_include_an_unfinished_one():
     assert sentences(["no", "edema", ".", ".", "heart", "is"]) == [("no", "edema"), ("heart", "is")]
 
 
-def test_readable_restores_capitals_and_punctuation():
-    text = "PICC ends 4.5 cm from the SVC, at T4. No edema."
+@pytest.mark.parametrize(
+    "text",
+    [
+        "PICC ends 4.5 cm from the SVC, at T4. No edema.",
+        "Pneumothorax: none; nodules ≤5 mm.",
+        "A 3\N{MULTIPLICATION SIGN}4 cm mass, 2\N{EN DASH}3 cm from the hilum.",
+        "A 3 \N{MULTIPLICATION SIGN} 4 cm mass, tilted by 30°.",
+    ],
+)
+def test_readable_restores_capitals_and_punctuation(text):
     assert readable(tokenize(text)) == text
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "Kein Pneumothorax.",
+        "Herz normal groß.",
+        "Unauffälliger Thorax.",
+        "Kardiomegalie.",
+        "Sin alteraciones.",
+        "Derrame pleural bilateral.",
+        "Cardiomegalia.",
+        "Pas de pneumothorax.",
+        "Épanchement pleural gauche.",
+        "Non versamento pleurico.",
+        "Sem alterações.",
+        "Geen afwijkingen.",
+        "Cor dan pulmo normal.",
+        "Akciğerler doğal.",
+        "心影增大。",
+        "肺野に異常なし",
+        "Без патологии.",
+        "لا يوجد",
+    ],
+)
+def test_other_languages_draw_a_warning(report):
+    assert "English" in language_warning([report, report])
+    assert "English" in language_warning([report, "The lungs are clear.", "No edema."])
+    assert language_warning([report] + ["The lungs are clear."] * 99) is None
+
+
+@pytest.mark.parametrize(
+    "report",
+    ["", "NAD", "WNL.", "Normal.", "RLL PNA.", "Situs inversus.", "Œdema.", "3 µm", "Sjögren syndrome.", "DES in LAD"],
+)
+def test_terse_english_draws_none(report):
+    assert language_warning([report, report]) is None
 
 
 def test_references_to_a_prior_study_are_noticed():

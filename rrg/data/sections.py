@@ -30,8 +30,6 @@ def parse(report: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for name, text in parts:
         found[name] = f"{found.get(name, '')}\n\n{text}".strip()
-    if not found.get("findings"):
-        found["findings"] = found.get("view", "")
     return _finished(found, last=parts[-1][1])
 
 
@@ -65,12 +63,12 @@ def _section_starts(found: list[Heading]) -> Iterator[Heading]:
     """Views and parts of the chest are subheadings, unless they open findings that have no heading of their own."""
     current, concluded = "preamble", False
     for heading in found:
-        aside = current in ("indication", "other") and not concluded
-        if heading.kind == "part":
-            if not aside:
-                continue
+        aside = current in ("indication", "other", "detail") and not concluded
+        if heading.kind == "part" and aside:
             heading = Heading("findings", heading.start, heading.start)
-        elif heading.kind == "view" and not (aside or current in ("preamble", "draft")):
+        elif heading.kind == "view" and (aside or current in ("preamble", "draft")):
+            heading = heading._replace(kind="findings")
+        if heading.kind in ("part", "view") or (heading.kind == "detail" and not aside):
             continue
         current = heading.kind
         concluded |= current == "impression"

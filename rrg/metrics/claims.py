@@ -26,7 +26,7 @@ _NAMED = [
 _NAMES = {f"term{index}": (kind, name) for index, (kind, name, _) in enumerate(_NAMED)}
 _TERM = any_of(phrases.CUES | {f"term{index}": pattern for index, (_, _, pattern) in enumerate(_NAMED)})
 _PIECE = re.compile(  # a slash is a word, and so is the empty place where one was deleted
-    r"(?P<mark>[,?=]|(?<!\d):|:(?!\d)|(?<!\S)(?<!\d )[-\N{EN DASH}]+(?!\S))|\b(?:[a-z]/[a-z]\b|w/|[a-z]+n't\b)"
+    r"(?P<mark>[,?=]|(?<!\d):|:(?!\d)|(?<!\S)(?<!\d )[-\N{EN DASH}]+(?!\S))|\b(?:w/out|[a-z]/[a-z]\b|w/|[a-z]+n't\b)"
     rf"|(?:{phrases.SLASHED})(?={phrases.SLASHED})|(?<=[a-z])(?={phrases.SLASHED})|[^\W_]+|[/&]",
     re.IGNORECASE,
 )
@@ -35,6 +35,8 @@ _WITHOUT_MARKS = str.maketrans(",?:-", "    ")
 _JOINT = re.compile(r"[,:?-]| (?:and|or) ")
 _SIZE_BEFORE, _SIZE_AFTER = re.compile(phrases.SIZE_BEFORE), re.compile(phrases.SIZE_AFTER)
 _NEW_STATEMENT, _DESCRIBED = re.compile(phrases.NEW_STATEMENT), re.compile(phrases.DESCRIBED)
+_LIST_GOES_ON, _GONE = re.compile(phrases.LIST_GOES_ON), re.compile(phrases.GONE)
+_SECOND_SIZE, _NARROWS_ALL = re.compile(phrases.SECOND_SIZE), re.compile(phrases.NARROWS_ALL)
 _ANSWER = any_of(phrases.ANSWERS)
 
 
@@ -55,20 +57,23 @@ class Sentence:
         self.spans: list[tuple[int, int]] = []  # where each word stands in the text
         self.marked = ""  # the words, each followed by one character: the mark after it, or else a space
         for piece in _PIECE.finditer(text):
-            if not piece["mark"]:
+            if piece["mark"] and self.marked.endswith(" "):
+                self.marked = self.marked[:-1] + _MARKS.get(piece[0], "-")
+            elif not piece["mark"] or piece[0] == "?":
                 for word in _spelt_out(piece[0].lower()).split():
                     self.marked += word + " "
                     self.spans.append(piece.span())
-            elif self.marked.endswith(" "):
-                self.marked = self.marked[:-1] + _MARKS.get(piece[0], "-")
         self.words = self.marked[:-1].translate(_WITHOUT_MARKS)
         self.terms = [term for term in _TERM.finditer(self.words) if term.lastgroup != "ignore"]
         self.claims: list[Claim] = []
-        self._begin(UNCERTAIN if text.lstrip().startswith("?") else POSITIVE)
+        self._begin(POSITIVE)
         for index, term in enumerate(self.terms):
             self._take(index, term)
         self._read_fields()
         self.claims = [claim for claim in self.claims if claim.status != BLANK]
+        for claim in self.claims:
+            if claim.status == NEGATIVE:
+                claim.context += " " + " ".join(_NARROWS_ALL.findall(self.words, 0, claim.start))
 
     def span(self, claim: Claim) -> tuple[int, int]:
         """Where the claim's phrase stands in the text."""
@@ -107,15 +112,18 @@ class Sentence:
                 self._begin({"stop": POSITIVE, "denies": NEGATIVE, "hedges": UNCERTAIN}[str(kind)], term[0])
 
     def _state(self, claim: Claim) -> None:
-        queried = "?" in self.marked[max(0, claim.start - 1) : claim.end + 1]
-        if claim.kind == "congestion" or queried:
+        asks_next = self.marked[claim.end] == "?" and _TERM.match(self.words, claim.end + 1)
+        queried = "?" in self.marked[max(0, claim.start - 1) : claim.end + 1] and not asks_next
+        if _GONE.match(self.marked, claim.end):
+            claim.status = NEGATIVE
+        elif claim.kind == "congestion" or queried:
             _hedge([claim])
-        if self._either:
+        if self._either and claim.finding not in phrases.UNLABELLED:
             _hedge_alternatives([self._clause[-1], claim])
         self._clause.append(claim)
         self.claims.append(claim)
         self._either = False
-        if _NEW_STATEMENT.match(self.words, claim.end) and not self._cue.endswith(("removal of", "resolution of")):
+        if self._scope != POSITIVE and _NEW_STATEMENT.match(self.words, claim.end):
             self._begin(POSITIVE)
 
     def _opens_clause(self, index: int, finding: str) -> bool:
@@ -125,24 +133,24 @@ class Sentence:
         """
         previous, term = self.terms[index - 1], self.terms[index]
         gap = self.marked[previous.end() : term.start()]
-        if re.search(r"[:?-]", gap):
-            return (
-                self._scope != POSITIVE
-                and not re.search(r"(?:^|\b(?:of|for|following))[:?-]", gap)
-                or bool(self._clause)
-            )
-        joints = list(re.finditer(r",| and " if self._scope == NEGATIVE else ",", gap))
+        if re.search(r"\b(?:of|for|following):", self.marked[previous.start() : term.start()]):
+            return False
+        if re.search("[:?-]", gap) or (previous.lastgroup == "denies" and gap.startswith(",")):
+            return True
+        joints = list(re.finditer(",| and " if self._scope == NEGATIVE else ",", gap))
         if not joints or self._scope == POSITIVE or previous.lastgroup == "either":
             return False
         start = previous.end() + joints[-1].end()
-        cues = [later.start() for later in self.terms[index:] if later.lastgroup not in (*_NAMES, "either")]
-        rest = self.marked[start : cues[0] if cues else None]
+        cues = (later.start() for later in self.terms[index:] if later.lastgroup not in (*_NAMES, "either"))
+        rest = self.marked[start : next(cues, None)]
         if _NEW_STATEMENT.match(self.words, start - 1):
             return True
-        if re.search(r"\bn?or\b", rest) or self._cue.endswith(("removal of", "resolution of")):
+        if _LIST_GOES_ON.search(rest) or self._cue in ("removal of", "resolution of"):
             return False
-        other_subject = finding == "Support Devices" and all(claim.finding != finding for claim in self._clause)
-        return other_subject or _DESCRIBED.search(rest.partition(",")[0]) is not None
+        item = rest.partition(",")[0]
+        lone_device = finding == "Support Devices" and all(claim.finding != finding for claim in self._clause)
+        second_verb = len(self._clause) < 2 and joints[-1][0] == "," and re.search("present|noted", item)
+        return bool(lone_device or second_verb or _DESCRIBED.search(item))
 
     def _size(self, index: int, finding: str) -> None:
         """What the sentence says of the size of the heart or mediastinum."""
@@ -164,29 +172,31 @@ class Sentence:
             status = UNCERTAIN
         else:  # with a verb of its own it is beyond the reach of earlier cues
             status = POSITIVE if said & {"is", "are", "appears", "remains"} else self._scope
-        self.claims.append(Claim(finding, status, start, end, "part", self.words[max(0, start - 16) : end]))
+        self.claims.append(Claim(finding, status, start, end, "part", self.words[start:end]))
+        if second := _SECOND_SIZE.match(self.words, end):
+            self.claims.append(Claim(finding, POSITIVE if second["large"] else NEGATIVE, start, second.end(), "part"))
 
     def _read_fields(self) -> None:
         """In a form, as in "Effusion or pneumothorax: none", the answer gives the status of the findings before it."""
         marks = [mark.start() for mark in re.finditer("[:?-]", self.marked)]
         for before, at in pairwise([-1, *marks]):
-            named = [claim for claim in self.claims if before < claim.start and claim.end <= at]
-            if before >= 0 or _DESCRIBED.search(self.words, 0, at):  # not all that stands before is the field's name
-                named = named[-1:]
-            answer = _ANSWER.match(self.words, at + 1)
-            kind = answer.lastgroup if answer else None
-            ends = (
-                answer is not None and self.marked[answer.end()] != " " or (answer and answer.end() == len(self.words))
-            )
+            named = [claim for claim in self.claims if before < claim.start and at - 60 < claim.end <= at]
+            described = _DESCRIBED.search(self.words, before + 1, at)
+            if before >= 0 or described:  # not all that stands before is the field's name
+                named = [claim for claim in named if claim.end == at]
             for claim in named:
-                if claim.status == NEGATIVE or at - claim.end > 30:
-                    continue
-                is_title = self.marked[at] == ":" and not _DESCRIBED.search(self.words, before + 1, at)
-                restated = any(later.start > at and later.finding == claim.finding for later in self.claims)
-                if is_title and (restated or at == len(self.words)):
-                    claim.status = BLANK
-                elif kind and (is_title or ends or kind == "absent"):
-                    claim.status = {"yes": POSITIVE, "maybe": UNCERTAIN}.get(kind, NEGATIVE)
+                if claim.status != NEGATIVE:
+                    self._answer(claim, at, is_title=self.marked[at] == ":" and not described)
+
+    def _answer(self, claim: Claim, at: int, is_title: bool) -> None:
+        """A bare title states nothing itself. "Left effusion: no edema" does, so only a whole answer counts there."""
+        restated = any(later.start > at and later.finding == claim.finding for later in self.claims)
+        if is_title and (restated or at == len(self.words)):
+            claim.status = BLANK
+        elif answer := _ANSWER.match(self.words, at + 1):
+            whole = answer.end() == len(self.words) or self.marked[answer.end()] != " "
+            if is_title or whole or answer.lastgroup == "absent":
+                claim.status = {"yes": POSITIVE, "maybe": UNCERTAIN}.get(str(answer.lastgroup), NEGATIVE)
 
     def _context(self, index: int) -> str:
         start = self._divide(index - 1) if index else 0

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from rrg.metrics import phrases
@@ -13,15 +13,14 @@ from rrg.metrics.observations import NEGATIVE
 from rrg.rules import IN_THE_LUNGS, contradictions
 from rrg.text import sentences
 
-LONG_PHRASE = 5  # words. A shorter one comes twice in good prose: "in the right lower lobe and in the right apex"
-
 _JOINERS = {",", ";", "and", "or"}
 _FILLERS = _JOINERS | {"the", "a", "an", "there", "is", "are", "seen", "noted", "identified", "present", "again"}
+_GLUE = _FILLERS | {"no", "of", "in", "to", "be", "with", "within", "left", "right"}
 _MAY_REPEAT = re.compile(r"xxxx|__|<unk>|\d")
 _DANGLING = re.compile(
     r"(?:^| )(?:[,;/&-]|a|an|the|and|or|nor|but|of|with|without|for|to|in|on|at|by|from|as|than|within|which|that"
     r"|is|are|was|were|be|been|has|have|may|could|appears?|represents?|suggests?|demonstrates?|any|versus"
-    r"|(?<![:?-] )(?:no|not)|pleural|pulmonary|cardiopulmonary|cardiomediastinal|mediastinal|cardiac|thoracic|airspace"
+    r"|(?<![:?-] )(?:no|not)|pleural|pulmonary|cardiopulmonary|cardiomediastinal|mediastinal|cardiac|thoracic"
     r"|(?:a|an|no|without|or|of) (?:acute|focal|large|small|definite|significant|visible|displaced))$"
 )
 _SIDE, _ZONE = any_of(phrases.SIDES), any_of(phrases.ZONES)
@@ -66,15 +65,23 @@ def _loops(sentence: tuple[str, ...]) -> bool:
     if any(first == second and first in _JOINERS for first, second in pairwise(sentence)):
         return True
     words = [word for word in sentence if word not in _JOINERS]
-    for length in range(1, LONG_PHRASE + 1):
-        last_seen: dict[tuple[str, ...], int] = {}
-        for start in range(len(words) - length + 1):
-            phrase = tuple(words[start : start + length])
-            again = phrase in last_seen and (length == LONG_PHRASE or last_seen[phrase] == start - length)
-            if again and not any(map(_MAY_REPEAT.search, phrase)):
-                return True
-            last_seen[phrase] = start
-    return _lists_twice(" ".join(sentence))
+    for start, end in combinations(range(len(words)), 2):
+        again = words[start] == words[end] and words[start:end] == words[end : 2 * end - start]
+        if again and not _MAY_REPEAT.search(" ".join(words[start:end])):
+            return True
+    answer = words[words.index(":") + 1 :] if ":" in words else words  # a field may repeat its name
+    return _comes_round(answer) or _lists_twice(" ".join(sentence))
+
+
+def _comes_round(words: list[str]) -> bool:
+    """Good prose repeats itself to tell places or numbers apart: "left pleural effusion and right pleural effusion"."""
+    text = " ".join(words)
+    places = _places(text)
+    tells_apart = {"left", "right"} <= places or len(places - {"left", "right"}) > 1 or re.search(r"\d", text)
+    length = 4 if tells_apart else 2
+    content = [word for word in words if word not in _GLUE and not _MAY_REPEAT.search(word)]
+    runs = [tuple(content[start : start + length]) for start in range(len(content) - length + 1)]
+    return len(set(runs)) < len(runs)
 
 
 def _lists_twice(text: str) -> bool:

@@ -6,8 +6,9 @@ Punctuation and hyphens are gone by then, and shorthand is spelt out. Each patte
 _SPELT_OUT = {
     "or": ["/", ""],
     "and": ["&"],
+    "query": ["?"],
     "with": ["w/"],
-    "without": ["w/o", "wo"],
+    "without": ["w/o", "w/out", "wo"],
     "status post": ["s/p"],
     "rule out": ["r/o"],
     "history of": ["h/o", "hx"],
@@ -74,7 +75,8 @@ FINDINGS = {
     "Fracture": r"fractur\w+",
     "Support Devices": (
         r"tubes?|catheters?|picc(?: line)?|pace ?makers?|pacers?|a?icd|defibrillator|portacath|mediport|port"
-        r"|intubat(?:ed|ion)|(?:central|venous|jugular|ij|subclavian|arterial|dialysis|support|monitoring) (?:lines?|sheath)"
+        r"|intubat(?:ed|ion)"
+        r"|(?:central|venous|jugular|ij|subclavian|arterial|dialysis|support|monitoring) (?:lines?|sheath)"
         r"|lines(?= (?:and |or )?(?:tubes|devices))|tracheostomy|drains?|pigtail|swan ?ganz|dobb?hoff|balloon pump|lvad"
         r"|(?:pacing|ventricular|atrial) (?:leads?|wires?)|devices?|stimulator|cannula|hardware|screws?"
         r"|valve prosthesis|prosthetic(?: \w+)? valve|(?<!scapular )tips?(?! of the (?:scapula|rib))"
@@ -117,6 +119,8 @@ SIZE_AFTER = (
     rf"|{_NORMAL})\b"
 )
 
+SECOND_SIZE = rf"(?: in size)?(?: and| but)?(?: is)?(?: \w+ly)? (?:(?P<large>enlarged)|{_NORMAL})(?: in size|$)"
+
 CLEAR_LUNGS = (
     r"(?:lungs?|lung (?:fields|parenchyma))(?: (?:are|is|appears?|remains?|well|\w+ly|both|and|but|again|now|hyper"
     r"|\w*expanded|\w*inflated|\w*aerated|pleural spaces?))* clear"
@@ -141,7 +145,8 @@ CUES = {
     # These end the reach of earlier cues. "No change in the effusion" states the effusion.
     "stop": (
         r"but|however|although|though|except|aside from|apart from|other than|besides|whereas|while|with|which"
-        r"|there (?:is|are|has|have|remains?)(?! not)|and the|findings(?= (?:are|is) )|impression|yet|only|now(?! seen)"
+        r"|there (?:is|are|has|have|remains?)(?! not)|and the|findings(?= (?:are|is) )|impression"
+        r"|yet|only|just|there s|positive for"
         r"|after|following|status post|despite"
         r"|and(?=(?: \w+){1,3} (?:persists?|(?:is|are) (?:unchanged|stable|smaller|larger|improved))\b)"
         r"|(?:no|not|without)(?: \w+){0,3} (?:changed?|changes in|increased?(?= in)|decrease|improvement"
@@ -151,7 +156,6 @@ CUES = {
         rf"(?:not|no longer) (?:\w+ly )?{_SEEN}"
         rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded)"
         r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out)$|(?:is|are) unlikely"
-        rf"|none(?= {_SEEN})|(?:resolved|removed|removal|withdrawn|absent)(?= (?:no|with|without|and|but|since)\b)"
     ),
     "hedges_previous": (
         r"(?:cannot|can not|not)(?: (?:be|\w+ly))* (?:excluded|ruled out)"
@@ -159,6 +163,7 @@ CUES = {
         rf"|{_IS} (?:possible|less likely|suspected|questioned|a (?:possibility|consideration))"
         rf"|{_IS} (?:difficult|hard) to exclude"
         r"|(?:may|might|could) (?:also )?be present|in the (?:appropriate|correct|right|proper) clinical \w+$"
+        r"|(?:less likely|possible|suspected)$"
     ),
     "hedges": (
         r"(?:it is )?(?:possibl[ey]|(?:difficult|hard|impossible) to (?:\w+ly )?exclude)|possibility|may|might|could"
@@ -168,10 +173,11 @@ CUES = {
     # Unlike a hedge, these leave a denial standing: "no opacity concerning for pneumonia".
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
-        r"no|without|nor|neither|negative for|(?:free|clear|absence|resolution|removal|clearing) of|resolved"
-        r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema)\b)|unlikely(?: to \w+)?"
+        r"no|without|nor|neither|negative for|(?:free|clear|absence|lack|resolution|removal|clearing) of|resolved"
+        r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)|unlikely(?: to \w+)?"
         r"|rather than|clear(?= (?:focal )?air ?space)"
-        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|detect|appreciate|appear to be|suggest\w*|represent|have|due to|consistent with)"
+        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|detect|appreciate|appear to be|suggest\w*"
+        r"|represent|have|due to|consistent with)"
     ),
     "either": r"or|andor|versus|vs",
 }
@@ -185,12 +191,16 @@ NEW_STATEMENT = (
 DESCRIBED = (
     r"\b(?:left|right|bilateral\w*|bibas\w+|both|bas(?:es?|al|ilar)|apical|retrocardiac|lingular?|large|larger|smaller"
     r"|mild|small|moderate|trace|severe|marked|massive|extensive|diffuse|patchy|dense|multi\w+|new|old|healed|chronic"
-    r"|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?|again|still|present|[cm]m|enlarged"
-    r"|has|have|(?:is|are)(?! (?:seen|identified|noted|evident|visible|appreciated|demonstrated|visuali)))\b"
+    r"|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?|again|still|[cm]m|enlarged"
+    rf"|has|have|(?:is|are)(?! {_SEEN}))\b"
 )
+# What shows a list to go on. This one and the next are matched with their commas.
+LIST_GOES_ON = r"\bn?or\b|^large (?:pleural )?\w+,(?:pleural )?(?:pneumothorax|effusion)\b"
+GONE = r" (?:now )?(?:resolved|removed|removal|withdrawn|absent|unlikely|none|negative(?! for)|ruled out|excluded)\b"
 # What follows the name of a field in a form. `no` may be the start of a statement about something else.
 ANSWERS = {
-    "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)",
+    "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)"
+    r"|none (?:on the )?(?:left|right) (?:small|moderate|large|trace) (?:on the )?(?:left|right)$",
     "absent": r"none|absent|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
     "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
     r"|unremarkable|intact",
@@ -217,9 +227,11 @@ QUALIFIERS = {
     "both": r"bilateral\w*|both",
     "not_focal": r"diffuse\w*|markings?|scar\w*|linear|streaky|band ?like",
     "old": r"old|chronic|remote|healed|stable|unchanged",
-    "borderline": r"borderline",
-    "rest": r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere|except|aside|apart|besides",
+    "rest": r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere|except|aside|apart|xxxx",
 }
+
+# These narrow every denial that follows in the sentence, as in "no new opacity or effusion".
+NARROWS_ALL = r"\b(?:new|other|otherwise|additional|except|aside|apart)\b"
 
 # What a report says of the study as a whole.
 VERDICTS = {
@@ -245,5 +257,6 @@ ZONES = {
     "lower": rf"lower{_ZONE}|(?:bi)?bas(?:al|ilar)|bases?",
 }
 NOTHING_WRONG = (
-    r"\b(?:no|not|without|clear|normal\w*|unremarkable|intact|sharp|symmetric\w*|\w*(?:expand|inflat|aerat)ed|views?)\b"
+    r"\b(?:no|not|without|clear|normal\w*|unremarkable|intact|sharp|symmetric\w*|\w*(?:expand|inflat|aerat)ed"
+    r"|views?)\b"
 )
