@@ -25,13 +25,14 @@ _TITLES = {
     r"(?:\(s\)| ?(?:and|&|/) ?\w+)?|opinion|summary|assessment",
     "findings": r"(?:(?:imaging|radio\w+|chest|x-?ray|cxr|exam\w*|final|report) )*findings?(?:\(s\))?|imaging notes",
     "indication": r"(?:(?:clinical|patient|relevant|provided|brief|past|medical|exam\w*|study) )*"
-    r"(?:history|hx|indications?|presentation|symptoms)(?:\(s\)| ?(?:and|&|/|for\b|of present) ?[a-z ]+)?"
+    r"(?:history|hx|indications?|presentation|(?:signs (?:and|&) )?symptoms)"
+    r"(?:\(s\)| ?(?:and|&|/|for\b|of present) ?[a-z ]+)?"
     r"|clinical(?: (?:information|info|details|data|notes?|question|statement|context|concern|diagnosis))?|pmh"
     r"|reasons?(?: for [a-z -]+)?|(?:admitting|referring) diagnosis|underlying medical condition|chief complaint",
     "other": r"compari?si?ons?(?:\(s\)| (?:stud|exam|film|date)\w*)?|reference exam|technique"
     r"|(?:type of )?exam(?:ination)?|recommendations?(?:\(s\))?|notification|communication|(?:final )?addendum"
     r"|attestation|wet ?read|(?:electronically )?(?:signed|dictated|reported)(?: by)?|signature",
-    "detail": r"procedure|study|date|views?|priors?(?: \w+)?",
+    "detail": r"procedure|study|date|views?|priors?(?: \w+)?|dx|diagnosis|question|referral",
     # Older reports head their findings with the views taken, as in "PA AND LATERAL CHEST:".
     "view": r"(?:(?:chest|portable|pa|ap|frontal|lat|lateral|views?|upright|supine|semi|erect|single|one|two|of|the"
     r"|and|radiographs?|film|x-ray)\b[ ,()/&-]*)+|report|results?|description|observations|interpretation",
@@ -40,14 +41,17 @@ _TITLES = {
     r"|.* findings",
 }
 _TITLE = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TITLES.items()))
-_MARKER = r"(?:[-\N{EN DASH}*•·●○▪■◦‣>\uf0b7]+(?!\d)|\(?\d{1,2}[.)](?!\d)|\(?[a-h]\)|[a-h]\.(?= ))"  # of a list item
+_MARKER = (  # of a list item
+    r"(?:[-\N{EN DASH}*+•·●○▪■◦‣>\uf0b7]+(?!\d)|[(\#]?\d{1,2}(?:[.)](?!\d)|[-:](?=[ ][A-Za-z]))|\#\d"
+    r"|\(?[a-h]\)|[a-h]\.(?=[ ])|o(?=[ \t]))"
+)
 _HEADING = re.compile(
     rf"""
       (?: ^ | (?<=[.?!;])(?=[ A-Z]) ) [ \t#*]* (?:{_MARKER}[ \t*]*)?
       (?: ([A-Za-z][A-Za-z ()/,&-]{{1,60}}) \** : \**         # any title before a colon
         | ([A-Z][A-Za-z /&]{{1,40}}) [ \t*\r]* $              # alone on its line
         | (FINDINGS|IMPRESSION|CONCLUSION|HISTORY|INDICATION) (?= \.?[ ]+[A-Z][a-z] ) \.?
-        | ((?i:findings|impression|conclusion|(?:clinical[ ])?history|indication)) [ ]+ [-\N{{EN DASH}}] (?=\s) )
+        | ((?i:findings|impression|conclusion|history|indication|clinical[ ]\w+)) [ ]+ [-\N{{EN DASH}}] (?=\s) )
     """,
     re.MULTILINE | re.VERBOSE,
 )
@@ -64,22 +68,25 @@ _PARAGRAPH_END = re.compile(r"\S[ \t\r]*\n\s*\n")
 _ITEM = re.compile(rf"{_MARKER}\s*\S")
 _FIELD = re.compile(r"[A-Za-z][\w/&,-]*(?: [\w/&,-]+){0,3} ?:(?!\d)")
 _LEADS_ON = re.compile(
-    r"(?:[,/&(-]|\b(?:a|an|the|of|or|nor|and|with|without|for|to|in|on|at|by|from|is|are|any))$",
+    r"(?:[,/&(-]|\b(?:a|an|the|of|or|nor|and|with|without|for|to|in|on|at|by|from|is|are|any"
+    r"|pleural|pulmonary|focal))$",
     re.IGNORECASE,
 )
 _CAPITALISED = re.compile(r"(?!Port|Swan|Kerley|Dobb?hoff|Hickman|Dr\b)(?:[A-Z][a-z]|A [a-z])")
+_FINDING = (
+    r"(?:effusion|pneumothora|ptx|o?edema|consolidation|fracture|opaci|pneumonia|infiltrate|atelectasis|nodule|mass"
+    r"|cardiomegaly|disease|abnormalit|process|finding|congestion|failure|change|lesion|adenopathy|injur|tube|cathet)\w*"
+)
 _COMPLETE = re.compile(
-    r"\b(?:(?:effusion|pneumothora|ptx|o?edema|consolidation|fracture|opaci|pneumonia|infiltrate|atelectasis|nodule"
-    r"|mass|cardiomegaly|disease|abnormalit|process|finding|congestion|failure|change|lesion|adenopathy|injur|deformit)\w*"
-    r"(?::? (?:is |are |not )*(?:seen|identified|noted|present|no))?"
+    rf"\b(?:{_FINDING}(?::? (?:is |are |not )*(?:seen|identified|noted|present|no))?"
     r"|free air|fluid|thickening|shift|none|absent|(?:is|are|heart|size|lungs):? (?:normal|clear|enlarged))$",
     re.IGNORECASE,
 )
 _OPENS = re.compile(
     r"(?:no|there|the|mild|moderate|severe|small|large|tiny|trace|minimal|left|right|[rl][uml]l|[rl]|bilateral|bibas\w+"
-    r"|basal|basilar|patchy|diffuse|new|old|healed|stable|persistent|enlarged|normal|heart|lungs?|cardi\w+|pulmonary"
-    r"|pleural|possible|probable|ett?|ngt?|picc|pacemaker|\w+tracheal|\w+gastric|\d[\d.]* ?[cm]m|effusions?"
-    r"|pneumothorax|o?edema|atelectasis|consolidation|pneumonia)\b(?!,| or\b)",
+    r"|patchy|diffuse|extensive|multi\w+|(?:in|de)creas\w+|worsening|improv\w+|new|old|healed|stable|persistent"
+    r"|enlarged|normal|heart|lungs?|cardi\w+|possible|probable|ett?|ngt?|picc|pacemaker|\d[\d.]* ?[cm]m"
+    rf"|(?:(?:\w+(?:al|ar|ary|ic)|rib|chest|dense|acute) ){{0,2}}{_FINDING})\b(?!,| or\b| in size)",
     re.IGNORECASE,
 )
 _END = re.compile(
@@ -154,30 +161,32 @@ def line_ends_statement(line: str, following: str) -> bool:
     line = line[-60:]
     if line.endswith(":"):
         return False
+    is_field = _FIELD.match(following) and (following[0].isupper() or ":" in line)
     if _LEADS_ON.search(line):
-        return bool(_ITEM.match(following)) and not following[0].isdigit()
-    if _ITEM.match(following) or _CAPITALISED.match(following):
-        return True
-    if _FIELD.match(following) and (following[0].isupper() or ":" in line):
+        return bool(_ITEM.match(following) and not following[0].isdigit()) or bool(is_field and ":" in line)
+    if is_field or _ITEM.match(following) or _CAPITALISED.match(following):
         return True
     return bool(_COMPLETE.search(line) and _OPENS.match(following))
 
 
 def statements(report: str) -> Iterator[tuple[int, int]]:
-    """The spans of the sentences, lines and list items of a folded report, without its history or indication."""
+    """The spans of the sentences, lines and list items of a folded report.
+
+    The history or indication is left out, and so are the technique and comparison that precede the findings.
+    """
     for start, end in _body(report):
         yield from _statements(report, start, end)
 
 
 def _body(report: str) -> Iterator[tuple[int, int]]:
     found = headings(report)
-    has_findings = any(heading.kind == "findings" for heading in found)
+    findings = next((heading.end for heading in found if heading.kind == "findings"), 0)
     for heading, following in pairwise([Heading("draft", 0, 0), *found, Heading("end", len(report), len(report))]):
         if heading.kind in ("findings", "impression", "draft"):
             yield heading.end, following.start
-        elif heading.kind != "indication":
+        elif heading.kind != "indication" and heading.start >= findings:
             yield heading.start, following.start
-        elif not has_findings:
+        elif not findings:
             yield _end_of_indication(report, heading.end, following.start), following.start
 
 

@@ -150,7 +150,8 @@ class Sentence:
         item = rest.partition(",")[0]
         lone_device = finding == "Support Devices" and all(claim.finding != finding for claim in self._clause)
         second_verb = len(self._clause) < 2 and joints[-1][0] == "," and re.search("present|noted", item)
-        return bool(lone_device or second_verb or _DESCRIBED.search(item))
+        list_closed = re.match(r" (?:is|are) \w+[, ]", gap)  # by its verb
+        return bool(lone_device or second_verb or list_closed or _DESCRIBED.search(item))
 
     def _size(self, index: int, finding: str) -> None:
         """What the sentence says of the size of the heart or mediastinum."""

@@ -15,7 +15,9 @@ _SPELT_OUT = {
     "consistent with": ["c/w"],
     "concerning for": ["c/f"],
     "evidence of": ["e/o"],
-    "none": ["n/a", "nil"],
+    "none": ["n/a"],
+    "no": ["nil"],
+    "is not": ["isnt"],
     "negative": ["neg"],
     "possible": ["poss"],
     "probable": ["prob"],
@@ -66,7 +68,7 @@ FINDINGS = {
     "Consolidation": r"consolidat\w+",
     "Pneumonia": r"pneumonias?|bronchopneumonia|infections?|infectious",
     "Atelectasis": r"atelecta\w+|collapsed?",
-    "Pneumothorax": r"(?:hydro|ha?emo)?pneumothora\w+|pleural air",
+    "Pneumothorax": r"(?:hydro|ha?emo)?pneumothora\w+|pneumo(?! mediast| peri)|pleural air",
     "Pleural Effusion": r"(?:pleural )?effusions?|pleural fluid|hydrothorax",
     "Pleural Other": (
         r"(?:pleural|pleuro ?parenchymal|pleural ?parenchymal) (?:thickening(?: or scar\w*)?|scar\w*)"
@@ -75,7 +77,7 @@ FINDINGS = {
     "Fracture": r"fractur\w+",
     "Support Devices": (
         r"tubes?|catheters?|picc(?: line)?|pace ?makers?|pacers?|a?icd|defibrillator|portacath|mediport|port"
-        r"|intubat(?:ed|ion)"
+        r"|intubat(?:ed|ion)|[no]g(?= in\b)"
         r"|(?:central|venous|jugular|ij|subclavian|arterial|dialysis|support|monitoring) (?:lines?|sheath)"
         r"|lines(?= (?:and |or )?(?:tubes|devices))|tracheostomy|drains?|pigtail|swan ?ganz|dobb?hoff|balloon pump|lvad"
         r"|(?:pacing|ventricular|atrial) (?:leads?|wires?)|devices?|stimulator|cannula|hardware|screws?"
@@ -101,7 +103,7 @@ PARTS = {
         r"(?:cardio ?)?mediastin(?:um|al)(?! (?:and hilar )?(?:lymph|node|adenop|clip|shift|drain|fat))"
     ),
 }
-_LARGE = r"enlarged|enlargement|widened|widening|wide|large|prominent|prominence|borderline|increased(?= in size)"
+_LARGE = r"enlarged|enlargement|widened|widening|wide|large|prominent|prominence|borderline|increased(?= in size|$)"
 _NORMAL = r"normal|unremarkable"
 _ELSEWHERE = r"(?:of )?(?:the )?(?:\w+ )?(?:pulm|aort|hil|interstit|vascul|pleur|effus|hernia|lymph|mass|opac|pneum)\w*"
 _NEXT_SUBJECT = (
@@ -154,7 +156,7 @@ CUES = {
     ),
     "denies_previous": (
         rf"(?:not|no longer) (?:\w+ly )?{_SEEN}"
-        rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded)"
+        rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded|pulled(?! back)|out$)"
         r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out)$|(?:is|are) unlikely"
     ),
     "hedges_previous": (
@@ -169,14 +171,15 @@ CUES = {
         r"(?:it is )?(?:possibl[ey]|(?:difficult|hard|impossible) to (?:\w+ly )?exclude)|possibility|may|might|could"
         r"|(?:cannot|can not|not) (?:\w+ly )?(?:exclude|rule out)|question\w*|query|equivocal|differential|rule out|if"
         r"|(?:eval|assess|correlat)\w*(?: \w+)? for|history of|presum\w+|perhaps|less likely|to exclude"
+        r"|doubt\w*|over(?= pneumonia)"
     ),
     # Unlike a hedge, these leave a denial standing: "no opacity concerning for pneumonia".
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
-        r"no|without|nor|neither|negative for|(?:free|clear|absence|lack|resolution|removal|clearing) of|resolved"
+        r"no|without|nor|neither|negative|absent|free from|(?:free|clear|absence|lack|resolution|removal|clearing) of|resolved"
         r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)|unlikely(?: to \w+)?"
         r"|rather than|clear(?= (?:focal )?air ?space)"
-        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|detect|appreciate|appear to be|suggest\w*"
+        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|find|look like|detect|appreciate|appear to be|suggest\w*"
         r"|represent|have|due to|consistent with)"
     ),
     "either": r"or|andor|versus|vs",
@@ -189,10 +192,11 @@ NEW_STATEMENT = (
 )
 # A denied list names its findings barely. One that has a place, a size or a verb of its own is being stated.
 DESCRIBED = (
-    r"\b(?:left|right|bilateral\w*|bibas\w+|both|bas(?:es?|al|ilar)|apical|retrocardiac|lingular?|large|larger|smaller"
-    r"|mild|small|moderate|trace|severe|marked|massive|extensive|diffuse|patchy|dense|multi\w+|new|old|healed|chronic"
-    r"|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?|again|still|[cm]m|enlarged"
-    rf"|has|have|(?:is|are)(?! {_SEEN}))\b"
+    r"\b(?:left|right|bilateral\w*|bibas\w+|both|bas(?:es?|al|ilar)|apical|retrocardiac|lingular?"
+    r"|larger?|small(?:er)?|mild|moderate|trace|severe|marked|massive|gross|huge|subtle|slight|minor|some|[cm]m"
+    r"|extensive|diffuse|widespread|patchy|dense|hazy|streaky|linear|loculated|layering|calcified|multi\w+|enlarged"
+    r"|new|old|healed|chronic|develop\w+|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?"
+    rf"|again|still|has|have|(?:is|are)(?! {_SEEN}))\b"
 )
 # What shows a list to go on. This one and the next are matched with their commas.
 LIST_GOES_ON = r"\bn?or\b|^large (?:pleural )?\w+,(?:pleural )?(?:pneumothorax|effusion)\b"
@@ -201,7 +205,7 @@ GONE = r" (?:now )?(?:resolved|removed|removal|withdrawn|absent|unlikely|none|ne
 ANSWERS = {
     "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)"
     r"|none (?:on the )?(?:left|right) (?:small|moderate|large|trace) (?:on the )?(?:left|right)$",
-    "absent": r"none|absent|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
+    "absent": r"none|absent|false|(?:n|0)$|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
     "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
     r"|unremarkable|intact",
     "maybe": r"possibl[ey]|questionable|equivocal|indeterminate|uncertain|suspected|cannot|not",
