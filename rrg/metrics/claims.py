@@ -234,7 +234,7 @@ def read_all(folded: str) -> Iterator[tuple[int, Sentence]]:
     """The sentences of a folded report, each with its offset."""
     for start, end in statements(folded):
         for clause in folded[start:end].split(";"):
-            yield start, read(clause)
+            yield start, read(clause.rstrip())
             start += len(clause) + 1
 
 

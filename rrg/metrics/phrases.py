@@ -176,11 +176,11 @@ CUES = {
     # Unlike a hedge, these leave a denial standing: "no opacity concerning for pneumonia".
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
-        r"no|without|nor|neither|negative|absent|free from|(?:free|clear|absence|lack|resolution|removal|clearing) of|resolved"
-        r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)|unlikely(?: to \w+)?"
-        r"|rather than|clear(?= (?:focal )?air ?space)"
-        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|find|look like|detect|appreciate|appear to be|suggest\w*"
-        r"|represent|have|due to|consistent with)"
+        r"no|without|nor|neither|negative|absent|free from|(?:free|clear|absence|lack|resolution|removal|clearing) of"
+        r"|resolved|rather than|clear(?= (?:focal )?air ?space)|unlikely(?: to \w+)?"
+        r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)"
+        r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|find|look like|detect|appreciate|appear to be"
+        r"|suggest\w*|represent|have|due to|consistent with)"
     ),
     "either": r"or|andor|versus|vs",
 }
