@@ -1,15 +1,18 @@
 """The device of this process, and its place among those that torchrun started."""
 
 import os
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from rrg.cli import one_line_errors
 from rrg.errors import UserError, log
 
 
@@ -55,6 +58,7 @@ class Ranks:
 
 @contextmanager
 def join_ranks(device_choice: str) -> Iterator[Ranks]:
+    """A rank that fails in the block prints its error and ends its process, and with it the job."""
     device = torch_device(device_choice)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield Ranks(device)
@@ -63,6 +67,18 @@ def join_ranks(device_choice: str) -> Iterator[Ranks]:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     try:
-        yield Ranks(device, dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+        with one_line_errors():
+            yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    except SystemExit as end:
+        _exit_at_once(end.code if isinstance(end.code, int) else 1)
+    except Exception:
+        traceback.print_exc()
+        _exit_at_once(1)
+    dist.destroy_process_group()
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    """NCCL's orderly shutdown waits for the other ranks, which wait for this one. torchrun then ends them."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
