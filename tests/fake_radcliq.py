@@ -1,5 +1,6 @@
 """Offline stand-ins for RadCliQ's three models. Scores rise with shared words and mean nothing more."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -10,7 +11,11 @@ from transformers import BertModel, BertTokenizer
 
 # radeval's interface and habits: every word is an entity, related to the word after it.
 RADGRAPH = """
+import os
+
 import RadEval
+
+CACHE_DIR = os.path.join(os.path.dirname(__file__), "cache")
 
 
 class RadGraph:
@@ -36,6 +41,10 @@ def make_radcliq(folder):
     package.mkdir(parents=True, exist_ok=True)
     (package.parent / "__init__.py").touch()
     (package / "radgraph.py").write_text(RADGRAPH)
+    (package / "cache/radgraph").mkdir(parents=True, exist_ok=True)
+    (package / "cache/radgraph/weights.th").touch()
+    reader = {"token_indexers": {"bert": {"model_name": "owner/pubmedbert"}}}
+    (package / "cache/radgraph/config.json").write_text(json.dumps({"dataset_reader": reader}))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         BertModel(tiny_config()).save_pretrained(folder / "bertscore")

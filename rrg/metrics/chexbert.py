@@ -41,7 +41,8 @@ class CheXbert:
     @torch.inference_mode()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
         states = self.embed(texts)
-        statuses = [head(states).argmax(dim=1) for head in self._network.linear_heads]
+        with self._in_fp32():
+            statuses = [head(states).argmax(dim=1) for head in self._network.linear_heads]
         return torch.stack(statuses, dim=1).cpu().numpy().astype(np.int8)
 
     @torch.inference_mode()
@@ -56,11 +57,16 @@ class CheXbert:
             batch, waiting = waiting[:size], waiting[size:]
             ids = pad_sequence([torch.tensor(row) for row in batch], batch_first=True, padding_value=-1)
             ids = ids.to(self._device)
-            hidden = self._network.bert(ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state
+            with self._in_fp32():
+                hidden = self._network.bert(ids.clamp(min=0), attention_mask=ids >= 0).last_hidden_state
             states.update(zip(batch, hidden[:, 0].clone(), strict=True))
         if not states:
             return torch.empty(0, self._network.bert.config.hidden_size, device=self._device)
         return torch.stack([states[row] for row in encoded])
+
+    def _in_fp32(self) -> torch.autocast:
+        """Training asks for rewards under autocast, which would give other labels than validation gets."""
+        return torch.autocast(torch.device(self._device).type, enabled=False)
 
 
 def load_chexbert(device: str = "cpu") -> CheXbert:

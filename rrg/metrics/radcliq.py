@@ -4,19 +4,24 @@ Its inputs are RadGraph F1, BERTScore, the cosine of two CheXbert embeddings, an
 """
 
 import io
+import json
 import sys
+import tarfile
 import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import lru_cache
 from importlib import import_module
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from rrg.errors import UserError, first_line
+from rrg.files import atomic_folder
 from rrg.metrics.overlap import bleu, bleu_counts
+from rrg.weights import hub_file
 
 
 class _Regression(NamedTuple):
@@ -56,6 +61,7 @@ class RadCliQ:
         from rrg.metrics.bertscore import BertScore  # these bring in torch
         from rrg.metrics.chexbert import load_chexbert
 
+        self._device_type = device.partition(":")[0]
         self._radgraph = RadGraphF1(device)
         self._chexbert = load_chexbert(device)
         self._bertscore = BertScore(device)
@@ -65,8 +71,9 @@ class RadCliQ:
         import torch
 
         pairs = list(zip(hypotheses, references, strict=True))
-        radgraph_f1 = np.array([self._radgraph(*pair) for pair in pairs])
-        bertscore = self._bertscore(hypotheses, references)
+        with torch.autocast(self._device_type, enabled=False):  # in training as in evaluation
+            radgraph_f1 = np.array([self._radgraph(*pair) for pair in pairs])
+            bertscore = self._bertscore(hypotheses, references)
         cosine = torch.cosine_similarity(self._chexbert.embed(hypotheses), self._chexbert.embed(references))
         inputs = np.column_stack([radgraph_f1, bertscore, cosine.float().cpu(), [bleu2(*pair) for pair in pairs]])
         return {
@@ -97,12 +104,15 @@ class RadGraphF1:
                 radgraph = import_module("radeval.metrics.radgraph")
             except ImportError as error:
                 raise UserError(f"RadCliQ needs its extra ({error}): pip install 'mpo-rrg[radcliq]'") from error
+            folder = _unpacked(Path(sys.modules[radgraph.RadGraph.__module__].CACHE_DIR, "radgraph"))
+            reader = json.loads((folder / "config.json").read_bytes())["dataset_reader"]
             try:
                 self._model = radgraph.RadGraph(model_type="radgraph", cuda=int(index or 0) if kind == "cuda" else -1)
             except Exception as error:  # radeval raises the base class
                 raise UserError(
-                    f"RadCliQ cannot load RadGraph ({first_line(error)}): "
-                    "it needs radgraph.tar.gz of StanfordAIMI/RRG_scorers from the Hugging Face hub"
+                    f"RadCliQ cannot load RadGraph ({first_line(error)}): it also needs PubMedBERT's tokenizer and "
+                    f"config, {reader['token_indexers']['bert']['model_name']} on the Hugging Face hub; "
+                    f"if you have them, delete {folder} to unpack it again"
                 ) from error
         self._graph = lru_cache(maxsize=4096)(self._parse)  # the slow part, and a reference meets many samples
 
@@ -122,3 +132,20 @@ class RadGraphF1:
         nodes = {key: (entity["tokens"], entity["label"]) for key, entity in entities.items()}
         edges = {(nodes[key], nodes[to], kind) for key, entity in entities.items() for kind, to in entity["relations"]}
         return set(nodes.values()), edges
+
+
+def _unpacked(folder: Path) -> Path:
+    """RadGraph's files, whole. radeval would unpack them in every process at once, and read them half written."""
+    from filelock import FileLock
+
+    def is_whole() -> bool:
+        return (folder / "weights.th").exists() and (folder / "config.json").exists()
+
+    if not is_whole():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not is_whole():  # unless the process before this one did it
+                archive = hub_file("StanfordAIMI/RRG_scorers", "radgraph.tar.gz")
+                with atomic_folder(folder) as scratch, tarfile.open(archive) as tar:
+                    tar.extractall(scratch, filter="data")
+    return folder

@@ -112,3 +112,12 @@ def test_the_vocabulary_comes_from_the_hub_where_none_lies_beside(checkpoint, mo
     monkeypatch.setattr(chexbert, "hub_file", lambda *name: asked.append(name) or elsewhere)
     CheXbert(checkpoint)
     assert asked == [("google-bert/bert-base-uncased", "vocab.txt")]
+
+
+def test_it_runs_in_fp32_under_autocast(checkpoint):
+    labeler, types = CheXbert(checkpoint), set()
+    labeler._network.linear_heads[0].register_forward_hook(lambda _, __, output: types.add(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        states = labeler.embed(REPORTS)
+        labeler(REPORTS)
+    assert torch.equal(states, labeler.embed(REPORTS)) and types == {torch.float32}

@@ -1,15 +1,18 @@
 import csv
 import json
+import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from fake_radcliq import use_radcliq
 from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file, save_file
 
 from rrg.errors import UserError
-from rrg.metrics import bertscore
+from rrg.metrics import bertscore, radcliq
 from rrg.metrics.radcliq import RadCliQ, bleu2, composite
 
 HYPOTHESES = ["the lungs are clear", "no effusion", "left effusion", "", "no edema . " * 200]
@@ -77,11 +80,38 @@ def test_a_missing_package_names_the_extra(stand_ins, monkeypatch):
         RadCliQ()
 
 
-def test_missing_radgraph_weights_are_named(stand_ins):
-    source = "def RadGraph(**_):\n    raise Exception('Cannot download the file\\nat all')\n"
-    (stand_ins / "radeval" / "metrics" / "radgraph.py").write_text(source)
-    with pytest.raises(UserError, match=r"\A.*Cannot download.*radgraph.tar.gz.*\Z"):
+def test_missing_radgraph_weights_are_named(stand_ins, monkeypatch):
+    def offline(*_):
+        raise OSError("no network")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    (stand_ins / "radeval/metrics/cache/radgraph/weights.th").unlink()
+    with pytest.raises(UserError, match=r"\A.*radgraph.tar.gz of StanfordAIMI/RRG_scorers.*\Z"):
         RadCliQ()
+
+
+def test_radgraphs_missing_tokenizer_is_named(stand_ins):
+    with (stand_ins / "radeval/metrics/radgraph.py").open("a") as source:
+        source.write("def RadGraph(**_):\n    raise OSError('We could not connect\\nat all')\n")
+    with pytest.raises(UserError, match=r"\A.*could not connect.*tokenizer.*owner/pubmedbert.*\Z"):
+        RadCliQ()
+
+
+def test_radgraph_is_unpacked_once_and_whole_by_callers_that_start_together(stand_ins, monkeypatch):
+    folder, fetched = stand_ins / "radeval/metrics/cache/radgraph", []
+    archive = shutil.make_archive(stand_ins / "radgraph", "gztar", folder)
+    (folder / "weights.th").unlink()  # as an interrupted unpacking leaves it
+    monkeypatch.setattr(radcliq, "hub_file", lambda *_: fetched.append(archive) or archive)
+    with ThreadPoolExecutor(4) as pool:
+        seen = list(pool.map(lambda _: sorted(file.name for file in radcliq._unpacked(folder).iterdir()), range(4)))
+    assert seen == [["config.json", "weights.th"]] * 4 and len(fetched) == 1
+
+
+def test_autocast_changes_no_score(stand_ins):
+    scorer = RadCliQ()
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = scorer(HYPOTHESES, REFERENCES)
+    assert mixed["radcliq"].tolist() == scorer(HYPOTHESES, REFERENCES)["radcliq"].tolist()
 
 
 @pytest.mark.parametrize(
