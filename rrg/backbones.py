@@ -42,7 +42,8 @@ def run_backbone(network: Any, images: Tensor, prefix_tokens: bool = False) -> T
     if isinstance(network, nn.Sequential) and not hasattr(network, "feature_info"):
         return network(images)
     if not _is_transformers(network):
-        features = network.forward_features(images) if hasattr(network, "forward_features") else network(images)[0]
+        is_cut = hasattr(getattr(network, "feature_info", None), "out_indices")
+        features = network(images)[0] if is_cut else network.forward_features(images)
         if features.ndim == 3:
             return _square(features[:, getattr(network, "num_prefix_tokens", 0) :])
         return features.permute(0, 3, 1, 2) if getattr(network, "output_fmt", None) == "NHWC" else features
@@ -55,13 +56,14 @@ def run_backbone(network: Any, images: Tensor, prefix_tokens: bool = False) -> T
         return features
     if prefix_tokens:
         return features.transpose(1, 2)[:, :, None]
-    side = min(math.isqrt(features.shape[1]), images.shape[3] // network.config.patch_size)  # Swin merges patches
-    return _square(features[:, -side * side :])
+    patches = (images.shape[3] // network.config.patch_size) ** 2  # or fewer, as Swin merges them
+    return _square(features[:, -patches:])
 
 
 def _square(tokens: Tensor) -> Tensor:
-    """[N, side * side, C] to [N, C, side, side]."""
-    return tokens.transpose(1, 2).unflatten(2, (math.isqrt(tokens.shape[1]), -1))
+    """The last side * side of the tokens [N, T, C], as [N, C, side, side]."""
+    side = math.isqrt(tokens.shape[1])
+    return tokens[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
 
 
 def _is_transformers(network: nn.Module) -> bool:
@@ -91,7 +93,7 @@ def _resnet(name: str, depth: int) -> nn.Module:
 def _timm(arguments: dict[str, Any], depth: int) -> nn.Module:
     import timm
 
-    whole = timm.create_model(**arguments, num_classes=0)
+    whole = timm.create_model(**arguments | {"num_classes": 0})
     if not depth:
         return whole
     levels = getattr(whole, "feature_info", [])

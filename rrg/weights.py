@@ -1,5 +1,6 @@
 """Other people's weights: fetched from the hub, and read without running any code that they hold."""
 
+import argparse
 import pickle
 import re
 import warnings
@@ -32,7 +33,8 @@ def _load(file: BinaryIO, path: Path) -> object:
     try:
         if is_safetensors:
             return safetensors.torch.load(file.read())
-        return torch.load(file, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # many trainers save their flags too
+            return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail anywhere in either reader, with any exception
         code = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL ([\w.]+)", str(error))
         if code and file.read(1):  # at the end of the file, it is a harmless name cut short

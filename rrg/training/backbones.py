@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from rrg.backbones import Architecture, build_backbone
 from rrg.errors import UserError, first_line
 from rrg.images import Preprocessing
-from rrg.weights import hub_file, read_state
+from rrg.training.pretrained import fitted, read_weights
+from rrg.weights import quiet_transformers
 
 # resnet101.tv_in1k holds torchvision's IMAGENET1K_V1 weights, which the paper's line of work starts from.
 RESNETS = {
@@ -25,74 +28,99 @@ RESNETS = {
 
 @dataclass(frozen=True)
 class Backbone:
-    architecture: str | dict[str, Any]  # as mpo.Config takes it
+    architecture: Architecture
     preprocessing: Preprocessing
-    state: dict[str, Tensor] | None  # None for random weights
+    state: dict[str, Tensor] | None  # as it was saved; None for random weights
     source: str
 
     def load_into(self, network: nn.Module) -> None:
+        """The weights must fit the whole architecture, of which `network` may be the first stages."""
         if self.state is None:
             return
-        try:
-            network.load_state_dict(self.state)
-        except RuntimeError as error:
-            raise UserError(f"the weights {self.source} do not fit this backbone; match --backbone to them") from error
+        with torch.random.fork_rng(devices=[]):
+            whole, _ = build_backbone(self.architecture, self.preprocessing.size)
+            state = {_plain(name): tensor for name, tensor in fitted(self.state, whole, self.source).items()}
+        for name, tensor in network.state_dict().items():
+            if (saved := state[_plain(name)]).shape == tensor.shape:  # all but the last norm of a cut Swin or ConvNeXt
+                tensor.copy_(saved)
+
+
+def _plain(name: str) -> str:
+    """When timm cuts a network, it flattens the modules or wraps them in one."""
+    return name.removeprefix("model.").removeprefix("body.").replace("_", ".")
 
 
 def find_backbone(name: str, weights: str, image_size: int) -> Backbone:
-    if timm := re.fullmatch(r"timm/(resnet\d+)\.\w+", name):
-        name, weights = timm[1], name if weights == "pretrained" else weights
-    backbone = _resnet(name, weights) if name in RESNETS else _transformers(name, weights)
-    if not image_size:
-        return backbone
-    if image_size < 32:
+    if 0 < image_size < 32:
         raise UserError(f"--image-size {image_size} is too small; give at least 32")
-    own = backbone.preprocessing
-    resize = own.resize and round(own.resize * image_size / own.size)
-    return replace(backbone, preprocessing=replace(own, size=image_size, resize=resize))
+    architecture: Architecture
+    if (resnet := re.fullmatch(r"timm/(resnet\d+)\.\w+", name)) and resnet[1] in RESNETS:
+        architecture, preprocessing, pretrained = resnet[1], Preprocessing(), name
+    elif name in RESNETS:
+        architecture, preprocessing, pretrained = name, Preprocessing(), RESNETS[name]
+    elif Path(name).is_dir() or "/" in name.removeprefix("timm/"):
+        architecture, preprocessing, pretrained = *_described_by_files(name, image_size), name
+    else:
+        architecture, preprocessing, pretrained = _in_timm(name, image_size)
+    if image_size:
+        resize = preprocessing.resize and round(preprocessing.resize * image_size / preprocessing.size)
+        preprocessing = replace(preprocessing, size=image_size, resize=resize)
 
-
-def _resnet(name: str, weights: str) -> Backbone:
     if weights == "random":
-        return Backbone(name, Preprocessing(), None, "random")
-    source = RESNETS[name] if weights == "pretrained" else weights
+        return Backbone(architecture, preprocessing, None, "random")
+    source = pretrained if weights == "pretrained" else weights
     if not source:
         raise UserError(f"{name} has no pretrained weights; pass --weights random or --weights FILE")
-    is_file = Path(source).exists() or source.endswith((".pth", ".pt", ".bin", ".safetensors"))
     try:
-        state = read_state(Path(source) if is_file else hub_file(source, "model.safetensors"))
+        state = read_weights(source)
     except UserError as error:
         raise UserError(f"{error}; pass --weights FILE or a hub id, or --weights random to go without") from error
-    state = {key: value for key, value in state.items() if not key.startswith("fc.")}
-    return Backbone(name, Preprocessing(), state, Path(source).name if is_file else source)
+    return Backbone(architecture, preprocessing, state, Path(source).name if Path(source).exists() else source)
 
 
-def _transformers(name: str, weights: str) -> Backbone:
-    if weights not in ("pretrained", "random"):
-        raise UserError("--weights FILE is for ResNets; give a transformers encoder's folder as --backbone")
-    if "/" not in name and not Path(name).is_dir():
-        raise UserError(f"unknown backbone {name!r}; give one of {', '.join(RESNETS)}, a hub id or a folder")
-    from transformers import AutoConfig, AutoImageProcessor, AutoModel, logging
+def _in_timm(name: str, image_size: int) -> tuple[Architecture, Preprocessing, str]:
+    """A model of timm's own list, and the hub id of its weights."""
+    import timm
 
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    model = name.removeprefix("timm/")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-        state = None
-        if weights == "pretrained":
-            network, info = AutoModel.from_pretrained(name, trust_remote_code=False, output_loading_info=True)
-            if missing := [key for key in info["missing_keys"] if "pooler" not in key]:
-                raise ValueError(f"it has no weights for {missing[0]}")
-            state = network.state_dict()
-        if config.sub_configs:
-            raise ValueError("it is more than a vision encoder")
+        settings = timm.get_pretrained_cfg(model, allow_unregistered=False).to_dict()  # type: ignore[union-attr]
+    except RuntimeError as error:
+        raise UserError(
+            f"unknown backbone {name!r}; give one of {', '.join(RESNETS)}, a timm model such as densenet121, "
+            "a hub id or a folder"
+        ) from error
+    return *_timm({"model_name": model.partition(".")[0]}, settings, image_size), settings.get("hf_hub_id", "")
+
+
+def _timm(arguments: dict[str, Any], settings: dict[str, Any], image_size: int) -> tuple[Architecture, Preprocessing]:
+    """The image is squashed whole, as for the ResNets: ImageNet's centre crop would cut off the costophrenic angles."""
+    size = image_size or settings["input_size"][-1]
+    if settings.get("fixed_input_size"):
+        arguments = arguments | {"img_size": size}
+    resample = "bicubic" if settings["interpolation"] == "bicubic" else "bilinear"
+    return arguments, Preprocessing(size, None, resample, _three(settings["mean"]), _three(settings["std"]))
+
+
+def _described_by_files(name: str, image_size: int) -> tuple[Architecture, Preprocessing]:
+    """A hub repository or a folder, as transformers or timm saved it."""
+    from transformers import AutoConfig, AutoImageProcessor
+
+    try:
+        with quiet_transformers():
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            if config.model_type == "timm_wrapper":
+                arguments = (config.model_args or {}) | {"model_name": config.architecture, "in_chans": 3}
+                return _timm(arguments, config.pretrained_cfg, image_size)
+            processor = AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        config = getattr(config, "vision_config", config)  # CLIP's and SigLIP's image tower
+        if config.sub_configs or getattr(config, "mask_ratio", 0):
+            raise ValueError("it is more than a vision encoder, or hides patches at random")
+        architecture = json.loads(config.to_json_string(use_diff=False))
+        architecture.pop("_name_or_path", None)
+        return architecture, _preprocessing(processor)
     except Exception as error:  # transformers, the hub and its HTTP client share no base class
         raise UserError(f"cannot load the vision encoder {name} ({first_line(error)}); check --backbone") from error
-    architecture = json.loads(config.to_json_string(use_diff=False))
-    architecture.pop("_name_or_path", None)
-    source = "random" if state is None else Path(name).name if Path(name).is_dir() else name
-    return Backbone(architecture, _preprocessing(processor), state, source)
 
 
 def _preprocessing(processor: Any) -> Preprocessing:
@@ -104,5 +132,10 @@ def _preprocessing(processor: Any) -> Preprocessing:
         size, resize = side, int(side / processor.crop_pct)
     else:
         size, resize = side, None
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
-    return Preprocessing(size, resize, "bicubic" if processor.resample == 3 else "bilinear", tuple(mean), tuple(std))
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
+    return Preprocessing(size, resize, "bicubic" if processor.resample == 3 else "bilinear", _three(mean), _three(std))
+
+
+def _three(values: Any) -> tuple[float, ...]:
+    """A model for grey images has one mean, where a colour model has three."""
+    return tuple(torch.tensor(values, dtype=torch.float64).expand(3).tolist())
