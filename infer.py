@@ -14,6 +14,7 @@ import io
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -88,15 +89,14 @@ def main(
     description = read_description(folder)
     weights = parse_all(prefs, description.objectives)
     output = Output(form or ("json" if is_batch else "text"), out, save_input, is_batch, len(weights) > 1)
+    load = partial(rrg.Reporter, folder, device=device, beam=beam, strict=strict)
     if is_batch:
         studies = list_studies(images[0], description.views, naming)
-        report_on_batch(
-            rrg.Reporter(folder, device=device, beam=beam, strict=strict), studies, weights, batch_size, output
-        )
+        report_on_batch(load(), studies, weights, batch_size, output)
     else:
         study = Study(images[0].stem, tuple(map(str, images)), report="")
         views = read_views(study.images, description.views, description.preprocessing)  # before the model is loaded
-        (result,) = rrg.Reporter(folder, device=device, beam=beam, strict=strict).batch([views], weights)
+        (result,) = load().batch([views], weights)
         for warning in output.write(study, result):
             log.warning(warning)
         log.info(DRAFT)

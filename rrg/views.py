@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -85,7 +86,12 @@ def select(images: Sequence[Listed], views: int) -> tuple[list[int], list[Notice
 
 def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
     """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
-    return tuple(images[index][0] for index in ranked([as_header(Listed(*image)) for image in images]))
+    return tuple(images[index][0] for index in rank_views(tuple(view for _, view in images)))
+
+
+@lru_cache(1024)  # MIMIC has 227,000 studies, and few combinations of views
+def rank_views(views: tuple[str, ...]) -> list[int]:
+    return ranked([as_header(Listed("", view)) for view in views])
 
 
 def describe(source: Source | Listed) -> Header:

@@ -116,6 +116,8 @@ class Reporter:
         size: int = 8,
     ) -> Iterator[Result | UserError]:
         """Each study's result, or the error that refused it, in order. `size` studies are decoded together."""
+        if size < 1:
+            raise UserError(f"the batch size is at least 1, not {size}")
         weights = parse_all(prefs, self.objectives)
 
         def read(study: Source | Sequence[Source | Listed] | Views) -> Views | UserError:
