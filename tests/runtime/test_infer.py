@@ -142,7 +142,9 @@ def test_a_batch_goes_on_after_a_bad_file_and_can_be_scored(model, images, tmp_p
     assert json.loads(scored.stdout)["studies"] == 3
 
 
-def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path):
+def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path, monkeypatch):
+    reading = runner.Reading([Hypothesis((4, 2), -1.0, True)])  # a random model may write nothing, which no SR holds
+    monkeypatch.setattr(runner.Runner, "read", lambda self, pixels, *_: [reading] * len(pixels))
     (tmp_path / "in").mkdir()
     for number, (study, view) in enumerate([("1.2.3", "LL"), ("1.2.4", "PA"), ("1.2.3", "PA")]):
         dicom = make_dicom(phantom(), StudyInstanceUID=study, ViewPosition=view, PatientName="Secret^Name")
