@@ -37,6 +37,9 @@ _SIZE_BEFORE, _SIZE_AFTER = re.compile(phrases.SIZE_BEFORE), re.compile(phrases.
 _NEW_STATEMENT, _DESCRIBED = re.compile(phrases.NEW_STATEMENT), re.compile(phrases.DESCRIBED)
 _LIST_GOES_ON, _GONE = re.compile(phrases.LIST_GOES_ON), re.compile(phrases.GONE)
 _SECOND_SIZE, _NARROWS_ALL = re.compile(phrases.SECOND_SIZE), re.compile(phrases.NARROWS_ALL)
+_PART_IN_TITLE = re.compile(  # "Heart and mediastinum: the heart is enlarged" says nothing of the mediastinum
+    r"(?:[ ,](?:and|or|heart|mediastinum|hila|great|vessels))*:(?:\w+ ){0,4}(?:heart|cardi|mediastin)(?!\w*:)"
+)
 _ANSWER = any_of(phrases.ANSWERS)
 
 
@@ -157,7 +160,9 @@ class Sentence:
         """What the sentence says of the size of the heart or mediastinum."""
         part, last = self.terms[index], self.claims[-1] if self.claims else None
         taken = last.end if last and last.start == self.terms[index - 1].start() else 0  # by another part
-        earliest = max(taken, part.start() - 60)
+        if _PART_IN_TITLE.match(self.marked, part.end()):
+            return
+        earliest = max(taken, part.start() - 60, self.marked.rfind(":", 0, part.start()) + 1)
         if size := _SIZE_BEFORE.search(self.words, earliest, part.start()):
             start, end = size.start(), part.end()
         elif size := _SIZE_AFTER.match(self.words, part.end()):

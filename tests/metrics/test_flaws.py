@@ -70,6 +70,8 @@ SOUND = [
     "Pneumothorax: no. Effusion: no.",
     "Pleural effusion: No pleural effusion.",
     "Pleural effusion: small left pleural effusion.",
+    "Heart and mediastinum: Mild cardiomegaly, normal mediastinum.",
+    "Lungs: The lungs are clear.\nPleura: No pleural effusion.\nHeart: Heart is normal.\nBones: None.\nOther: None.",
     "The effusion is small.",
     "Cardiomegaly. The mediastinal contours are normal.",
     "Cardiomegaly. Otherwise normal cardiomediastinal silhouette.",
