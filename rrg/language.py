@@ -21,7 +21,7 @@ _FOREIGN = re.compile(
     r"|\w+ciones|normales?|silueta|sem|direit[oa]|esquerd[oa]|senza|della|nella|nei|destr[oa]|versamento|polmon\w+"
     r"|pas|sans|avec|les|du|une|est|droite?|gauche|pulmonaires?|anomalie|aucune?|cardiaque|thoracique|coeur"  # fr
     r"|tidak|dan|paru|jantung|bez|zmian|ingen|inga|och|ikke|yok|normaldir|izlen\w+|opacidad\w*|nessun\w*"
-    r"|unauff\w+|stauung|atelekt\w+|atelectasi[ae]s?|pneumonie|infiltrat|infiltrados?|\w+zion[ei]|\w+cion|torax"
+    r"|unauff\w+|stauung|atelekt\w+|atelectasi[ae]s?|pneumonie|infiltrat|infiltrados?|\w+zion[ei]|\w+acion|torax"
     r"|\w*[^\x00-\x7f]\w*[^\x00-\x7f]\w*|[a-z]*[à-ž][a-z]*"  # another script, or an accent
 )
 

@@ -166,7 +166,18 @@ def test_other_languages_draw_a_warning(report):
 
 @pytest.mark.parametrize(
     "report",
-    ["", "NAD", "WNL.", "Normal.", "RLL PNA.", "Situs inversus.", "Œdema.", "3 µm", "Sjögren syndrome.", "DES in LAD"],
+    [
+        "",
+        "NAD",
+        "WNL.",
+        "Normal.",
+        "No suspicion.",
+        "Situs inversus.",
+        "Œdema.",
+        "3 µm",
+        "Sjögren syndrome.",
+        "DES in LAD",
+    ],
 )
 def test_terse_english_draws_none(report):
     assert language_warning([report, report]) is None
