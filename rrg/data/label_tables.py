@@ -139,8 +139,11 @@ def _value(row: Row, column: str) -> float | None:
 
 @lru_cache(maxsize=256)
 def _spelled(cell: str) -> str:
-    """1.0, 1,0 and +1 are 1."""
-    return re.sub(r"^\+|[.,]0+$", "", cell.lower().replace("−", "-"))
+    """1.0, 1,0 and 1E+00 are 1."""
+    try:
+        return f"{float(cell.replace(',', '.').replace('−', '-')):g}"
+    except ValueError:
+        return cell.lower()
 
 
 def _nih_test_images(table: Path) -> set[str]:

@@ -41,6 +41,7 @@ REPORT_COLUMNS: Columns = {"report": ("report_text", "text", "reference"), "find
 TABLE_NAME = re.compile(r"[^.].*\.(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?", re.IGNORECASE)
 _OTHER_TABLES = (".txt", ".txt.gz", ".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _IMAGE_SEPARATOR = re.compile(r"[;|\n]|(?:(?<=\.(?:png|jpg|dcm|tif))|(?<=\.(?:jpeg|tiff))),", re.IGNORECASE)
+_ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 ID_HEADER = re.compile(r"(?:study|exam|examination|case|acc|accession|order|report)(?:id|no|nr|num|number|key)?")
 
 
@@ -127,6 +128,10 @@ def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
     entries: dict[str, _Entry] = {}
     for row in rows:
         name = study_id(row) or row.where
+        if name in entries and _ROUNDED.fullmatch(name):
+            raise UserError(
+                f"{row.where}: a spreadsheet has rounded the id to {name}; export that column again as text"
+            )
         entry = entries.setdefault(name, _Entry(name, row))
         for column in ("report", "findings", "impression", "patient", "split"):
             first, this = entry.row.get(column), row.get(column)

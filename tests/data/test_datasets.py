@@ -73,6 +73,7 @@ REFUSED = {
     "unknown split": ("m.csv", MANIFEST.replace("val", "holdout"), "line 3: the split is 'holdout'"),
     "blank split": ("m.csv", MANIFEST.replace("val", ""), "line 3: the split is ''"),
     "two reports": ("m.csv", MANIFEST + "a,x/b.png,Other.,train\n", "line 5 .* different report"),
+    "rounded ids": ("m.csv", "id,image,report\n1.2E+15,x/a.png,A.\n1.2E+15,x/b.png,A.\n", "line 3: .* rounded"),
     "study in two splits": ("m.csv", MANIFEST + "a,x/b.png,,test\n", "different split"),
     "images elsewhere": ("m.csv", MANIFEST.replace("x/", "D:\\x\\"), "3 of 3 studies"),
     "nothing known": ("notes.md", "", "holds no data set"),
