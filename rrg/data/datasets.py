@@ -9,7 +9,6 @@ from typing import Any
 
 from rrg.data import iu, mimic
 from rrg.data.manifests import TABLE_NAME, image_names, image_root, index_manifest, under
-from rrg.data.manifests import read_image_manifest as read_image_manifest
 from rrg.data.naming import USUAL, Naming
 from rrg.data.sections import SECTIONS
 from rrg.data.splits import as_recorded, with_doubt

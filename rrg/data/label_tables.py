@@ -12,15 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
+from rrg.checks import refusal
 from rrg.data.manifests import REPORT_COLUMNS, image_root, listed_images, manifest_columns, under
 from rrg.data.naming import USUAL, Naming
 from rrg.data.splits import image_mark
 from rrg.data.studies import Dataset, Study, first_few, patient_names, split_name
 from rrg.data.tables import Columns, Row, plain_name, read_rows, read_text
 from rrg.errors import UserError, log
-from rrg.header import Header
 from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, SUPPORT_DEVICES
-from rrg.views import Listed, Projection, projection
+from rrg.views import Listed, as_header, is_lateral
 
 FINDINGS = OBSERVATIONS[:NO_FINDING]
 # NIH's fourteen labels, and the observation that each counts as.
@@ -178,9 +178,17 @@ def _resolved(path: str) -> str:
 def _fault(image: _Image) -> str | None:
     if not os.path.isfile(image.listed.path):  # noqa: PTH113
         return _MISSING
-    if projection(Header(ViewPosition=image.listed.view)) is Projection.LATERAL:
-        return "a lateral view"
-    return "no label known" if np.isnan(image.labels).all() else None
+    if np.isnan(image.labels).all():
+        return "no label known"
+    return _wrong_kind(image.listed.view, image.listed.modality)
+
+
+@lru_cache(maxsize=256)
+def _wrong_kind(view: str, modality: str) -> str | None:
+    header = as_header(Listed("", view, modality))
+    if reason := refusal(header):
+        return reason.partition(";")[0]
+    return "a lateral view" if is_lateral(header) else None
 
 
 def _held_out(images: list[_Image], dataset: Dataset) -> Callable[[_Image], str | None]:

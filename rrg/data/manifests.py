@@ -16,8 +16,8 @@ from rrg.data.sections import parse, select
 from rrg.data.studies import Dataset, Study, empty_splits, seeded_split, split_name
 from rrg.data.tables import Columns, MissingColumn, Row, plain_name, read_rows
 from rrg.errors import UserError, log
-from rrg.header import Header
-from rrg.views import Listed, Projection, frontal_first, projection
+from rrg.header import Header, Projection, projection
+from rrg.views import Listed, frontal_first
 
 IMAGE_COLUMNS: Columns = {
     "image0": ("image_path0",),

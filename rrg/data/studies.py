@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rrg.errors import UserError, log
 from rrg.limits import MAX_REPORT_CHARS
-from rrg.views import Listed
+from rrg.text import language_warning
+from rrg.views import Listed, select
 
 SPLITS = ("train", "val", "test")
 SPLIT_SEED = 2025  # fixed, so that evaluation rebuilds the split that training used
@@ -135,6 +136,8 @@ def usable(index: Dataset, views: int, needs: Sequence[str] = ("train", "val")) 
     _account_for(dataset, dropped, needs)
     for warning, names in doubted.items():
         log.warning("in %s of the studies kept (%s), %s", f"{len(names):,}", first_few(names), warning)
+    if warning := language_warning([study.report for studies in dataset.splits.values() for study in studies]):
+        log.warning("%s: %s", index.source, warning)
     _warn_of_shared_patients(dataset)
     return dataset
 
@@ -143,7 +146,7 @@ def _with_views(study: Study, views: int) -> tuple[Study, Sequence[str]]:
     """A manifest's study gets the choice and the checks of inference. The published sets are taken as published."""
     if not study.listed:
         return (replace(study, images=study.images[:views]) if len(study.images) > views else study), ()
-    order, warnings = range(len(study.listed))[:views], ()
+    order, warnings = select(study.listed, views)
     chosen = tuple(study.listed[index] for index in order)
     return replace(study, images=tuple(image.path for image in chosen), listed=chosen), warnings
 

@@ -12,6 +12,7 @@ from rrg.data.studies import first_few
 from rrg.data.tables import Row, has_columns, plain_name
 from rrg.errors import UserError, log
 from rrg.evaluation.report_files import PREDICTIONS, REFERENCES, Key, Reports, read_reports
+from rrg.text import language_warning
 
 _HEADING_WORDS = {"finding", "findings", "impression", "impressions", "conclusion", "conclusions", "and"}
 
@@ -58,6 +59,8 @@ def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
     for path, texts in ((predictions, pairs.predictions), (references, pairs.references)):
         if empty := sum(not text.strip() for text in texts):
             warnings.append(f"{path}: {empty} of {len(texts)} reports are empty, and are scored as such")
+        if foreign := language_warning(texts):
+            warnings.append(f"{path}: {foreign}")
 
     reading = f"the {ours.taken} of {predictions} against the {theirs.taken} of {references}, {pairs.reading}"
     log.info("scoring %s", reading)

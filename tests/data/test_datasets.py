@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -174,6 +175,19 @@ def test_columns_and_image_root_by_name(saved, tmp_path):
 def test_a_likely_id_column_is_pointed_out(saved, caplog):
     read_image_manifest(saved("m.csv", "Exam No,image\n1,a.png\n"))
     assert "'Exam No' is the study's id, pass --id-column" in caplog.text
+
+
+def test_training_gets_the_choice_and_checks_of_inference(saved, tmp_path, caplog):
+    rows = ["both,x/b.png,LL,CR", "both,x/a.png,PA,X-ray", "side,x/b.png,lateral,DX", "slice,x/c.png,Axial,CT"]
+    path = saved("m.csv", "id,image,view,modality,report,split\n" + "".join(f"{row},Clear.,train\n" for row in rows))
+    studies = load_dataset("custom", path, views=1, needs=()).splits["train"]
+    assert {study.id: Path(*study.images).name for study in studies} == {"both": "a.png", "side": "b.png"}
+    assert re.search(r"\(side\), only a lateral", caplog.text) and re.search("dropped 1, .*CT.*: slice", caplog.text)
+
+
+def test_reports_in_another_language_draw_a_warning(saved, caplog):
+    load_dataset("custom", saved("m.csv", MANIFEST.replace("Report", "Kein Erguss und keine Stauung")), views=1)
+    assert "English" in caplog.text
 
 
 def test_manifests_are_known_by_name():

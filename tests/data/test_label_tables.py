@@ -119,6 +119,7 @@ def test_a_shared_image_has_the_data_sets_path(load):
         ("image,Finding Labels\nx.png,Covid\n", "none of NIH's labels"),
         ("image,Edema\nx.png,1\nx.png,0\n", "two different"),
         ("image,Edema\nabsent.png,1\n", "image file missing: absent.png"),
+        ("image,Edema,modality\nx.png,1,CT\n", "no image to train on.*CT"),
     ],
 )
 def test_refusal_names_the_cause(load, table, message):
