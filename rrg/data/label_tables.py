@@ -198,9 +198,8 @@ def _held_out(images: list[_Image], dataset: Dataset) -> Callable[[_Image], str 
     files |= {image.listed.path for image in images if not image.trains}
     sizes, marks = set(map(_size, files)), set(map(image_mark, files)) - {None}
     # The same file has the same content, so this covers every other path to it too. Few sizes agree, so few are read.
-    copies = {
-        path for path in (image.listed.path for image in images) if _size(path) in sizes and image_mark(path) in marks
-    }
+    places = {image.listed.path for image in images}
+    copies = {place for place in places if _size(place) in sizes and image_mark(place) in marks}
     studies += [image.study for image in images if not image.trains or image.listed.path in copies]
     patients = set(chain.from_iterable(map(patient_names, studies)))
 
@@ -221,13 +220,7 @@ def _size(path: str) -> int:
 def _describe(path: Path, labels: np.ndarray) -> None:
     positive, negative = (labels == 1).sum(axis=0), (labels == 0).sum(axis=0)
     counts = list(zip(FINDINGS, positive, negative, strict=True))
-    log.info(
-        "positive of known: %s",
-        ", ".join(f"{name} {ones:,}/{ones + zeros:,}" for name, ones, zeros in counts if ones + zeros),
-    )
-    if one_sided := [name for name, ones, zeros in counts if ones and not zeros]:
-        log.warning(
-            "%s has no 0 under %s; a blank is read as unknown, so write 0 where it means absent",
-            path,
-            ", ".join(one_sided),
-        )
+    known = [f"{name} {ones:,}/{ones + zeros:,}" for name, ones, zeros in counts if ones + zeros]
+    log.info("positive of known: %s", ", ".join(known))
+    if one_sided := ", ".join(name for name, ones, zeros in counts if ones and not zeros):
+        log.warning("%s has no 0 under %s; a blank is unknown, so write 0 where it means absent", path, one_sided)

@@ -54,15 +54,11 @@ def load_run_dataset(
 
 
 def _load(settings: Mapping[str, Any], data: Path, naming: Naming, record: Record, **options: Any) -> Dataset:
-    views, sections = settings["views"], settings["sections"]
-    return load_dataset(
-        settings["dataset"], data, views=views, sections=sections, naming=naming, record=record, **options
-    )
+    options |= {"views": settings["views"], "sections": settings["sections"]}
+    return load_dataset(settings["dataset"], data, naming=naming, record=record, **options)
 
 
 def _passed_on(stored: Naming, data: Path) -> Naming:
     """Other data takes those of the run's column names that it has, and never its images, whose names may recur."""
-    columns = asdict(replace(stored, image_root=""))
-    return Naming(
-        **{flag: name for flag, name in columns.items() if name and has_columns(find_source(data), name.split(","))}
-    )
+    named = {flag: name for flag, name in asdict(stored).items() if name and flag != "image_root"}
+    return Naming(**{flag: name for flag, name in named.items() if has_columns(find_source(data), name.split(","))})

@@ -27,9 +27,9 @@ _READERS = 16  # on a network disk the time goes into waiting
 class _Marks(NamedTuple):
     """What a study is recognised by, the surest first. An id alone recurs in every hospital, and so does a report."""
 
-    images: set[str]
-    id_and_report: set[str]
-    patient: set[str]
+    images: list[str]
+    id_and_report: list[str]
+    patient: list[str]
 
 
 def _mark(text: str) -> str:
@@ -56,9 +56,9 @@ def _letters(study: Study) -> str:
 
 def _marks_of(study: Study) -> _Marks:
     return _Marks(
-        {mark for mark in map(image_mark, study.images) if mark},
-        {_mark(f"study {study.id.lstrip('0')} {_letters(study)}")} if study.report else set(),
-        {_mark(f"patient {name}") for name in patient_names(study)},
+        [mark for mark in map(image_mark, study.images) if mark],
+        [_mark(f"study {study.id.lstrip('0')} {_letters(study)}")] if study.report else [],
+        [_mark(f"patient {name}") for name in patient_names(study)],
     )
 
 
@@ -113,9 +113,7 @@ def with_doubt(record: Record, dataset: Dataset) -> Record:
             "image path there has changed since training, held-out studies may be ones that it was trained on"
         )
     elif not record.same_place:
-        doubt = (
-            "the run kept no record of its split and its own data is gone, so these studies may be its training ones"
-        )
+        doubt = "the run kept no record of its split and its own data is gone, so it may have trained on these studies"
     else:
         return record
     return replace(record, doubt=doubt)
@@ -124,16 +122,16 @@ def with_doubt(record: Record, dataset: Dataset) -> Record:
 def as_recorded(dataset: Dataset) -> Dataset:
     """Put the people whom the record knows back in their splits. The others keep their seeded places."""
     placed = [(split, study) for split in SPLITS for study in dataset.splits[split]]
-    people: dict[str, _Marks] = defaultdict(lambda: _Marks(set(), set(), set()))
+    people: dict[str, _Marks] = defaultdict(lambda: _Marks([], [], []))
     for (_, study), found in zip(placed, _marks([study for _, study in placed]), strict=True):
         for theirs, more in zip(people[person(study)], found, strict=True):
-            theirs.update(more)
+            theirs.extend(more)
 
     def evidence(marks: _Marks, split: str) -> list[bool]:
-        return [not kind.isdisjoint(dataset.record.marks[split]) for kind in marks]
+        return [not dataset.record.marks[split].isdisjoint(kind) for kind in marks]
 
     recorded = set().union(*dataset.record.marks.values())
-    if all(recorded.isdisjoint(marks.images | marks.id_and_report) for marks in people.values()):
+    if all(recorded.isdisjoint(marks.images + marks.id_and_report) for marks in people.values()):
         return dataset  # another collection, whose patient numbers mean other people
     splits = empty_splits()
     for seeded, study in placed:
@@ -161,11 +159,11 @@ def overlap(dataset: Dataset, split: str) -> Overlap:
     images, reports, patients = [], [], []
     found = _marks(studies)
     for study, marks in zip(studies, found, strict=True):
-        if marks.images & trained:
+        if trained.intersection(marks.images):
             images.append(study.id)
-        elif marks.id_and_report & trained:
+        elif trained.intersection(marks.id_and_report):
             reports.append(study.id)
-        elif marks.patient & trained:
+        elif trained.intersection(marks.patient):
             patients.append(study.id)
     for ids, shared in (
         (images, "an image that the model was trained on"),
