@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rrg.data.manifests import ID_HEADER, chosen_report
 from rrg.data.naming import USUAL, Naming
+from rrg.data.sections import parse
 from rrg.data.studies import first_few
 from rrg.data.tables import Row, has_columns, plain_name
 from rrg.errors import UserError, log
@@ -53,12 +54,15 @@ def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
     warnings = [*ours.warnings, *theirs.warnings, *pairs.warnings, *_check_sides(pairs, ours, theirs)]
     if whole := sum(map(_holds_other_sections, pairs.predictions + pairs.references)):
         warnings.append(f"only findings and impression are scored, though {whole:,} reports have other sections too")
-        pairs = replace(
-            pairs, predictions=list(map(_body, pairs.predictions)), references=list(map(_body, pairs.references))
-        )
+        made, wanted = list(map(_body, pairs.predictions)), list(map(_body, pairs.references))
+        pairs = replace(pairs, predictions=made, references=wanted)
     for path, texts in ((predictions, pairs.predictions), (references, pairs.references)):
         if empty := sum(not text.strip() for text in texts):
             warnings.append(f"{path}: {empty} of {len(texts)} reports are empty, and are scored as such")
+        if unparted := sum("indication" in parse(text) for text in texts):
+            warnings.append(
+                f"{path}: {unparted} reports are scored with their indication, as no heading marks the findings"
+            )
         if foreign := language_warning(texts):
             warnings.append(f"{path}: {foreign}")
 
@@ -128,11 +132,9 @@ def _by_position(ours: Reports, theirs: Reports) -> Pairs:
     for reports in (ours, theirs):
         if reports is not with_ids:
             reports.refuse_gaps()
-    made = (
-        _predictions(ours, ours.ids()[0])
-        if with_ids is ours
-        else {(str(number), ""): text for number, text in enumerate(ours.texts, start=1)}
-    )
+    made = {(str(number), ""): text for number, text in enumerate(ours.texts, start=1)}
+    if with_ids is ours:
+        made = _predictions(ours, ours.ids()[0])
     wanted = _references(theirs, theirs.ids()[0]) if with_ids is theirs else None
     references = list(wanted.values()) if wanted else theirs.texts
     if len(made) != len(references):

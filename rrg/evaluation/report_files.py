@@ -28,7 +28,7 @@ PREDICTIONS = Side(
 REFERENCES = Side(
     "--report-column", ("reference", "references", "ref", "reference_report", "ground_truth", "gt", "target")
 )
-_TEXT_COLUMNS = ("own", "report", "findings", "impression")
+_SIDES_HEADERS = set(map(plain_name, PREDICTIONS.headers + REFERENCES.headers))
 _ID_BESIDE_TEXT = re.compile(r"^[^\s,;|]*[,;|]|\t|[,;|][^\s,;|]*$")
 _HEADER_WORD = re.compile(r"\b(?:report|text|impression|prediction|reference|truth|output|caption)s?\b", re.IGNORECASE)
 
@@ -68,12 +68,8 @@ class Reports:
         """The headers of other columns of sentences, where nothing said that the column read is this side's."""
         if self.has("own") or self.has("preference"):  # the latter is infer.py's output
             return []
-        others = [
-            key
-            for key in self.unread()
-            if plain_name(key.header) not in map(plain_name, REFERENCES.headers + PREDICTIONS.headers)
-        ]
-        return [key.header for key in others if sum(map(_is_prose, key.values)) > len(self.rows) / 2]
+        prose = [key.header for key in self.unread() if sum(map(_is_prose, key.values)) > len(self.rows) / 2]
+        return [header for header in prose if plain_name(header) not in _SIDES_HEADERS]
 
     def refuse_gaps(self) -> None:
         """Without ids, an empty row may be an empty report or only a gap, and a wrong guess shifts every later pair."""
@@ -107,7 +103,14 @@ def _columns(path: Path, side: Side, naming: Naming, named: str) -> Columns:
     """The id and image columns that flags name may be in one of the two files only."""
     columns: dict[str, tuple[str, ...] | str] = {"own": named or side.headers}
     if not named:
-        usual = ("reports", "report_text", "text", "caption", *filter(None, [naming.report_column]))
+        usual = (
+            "reports",
+            "report_text",
+            "text",
+            "caption",
+            "report_impression",
+            *filter(None, [naming.report_column]),
+        )
         columns |= {"report": usual, "findings": (), "impression": ()}
     if side is PREDICTIONS:
         columns |= {"error": (), "preference": ()}
@@ -122,15 +125,11 @@ def _columns(path: Path, side: Side, naming: Naming, named: str) -> Columns:
 def _table(path: Path, columns: Columns, side: Side) -> Reports:
     every = list(read_rows(path, columns, keep_empty=True))
     rows = [row for row in every if row]
-    if rows and not _header(rows, *_TEXT_COLUMNS, "error"):
+    header = _header(rows, "own", "report", "findings", "impression", "error")
+    if rows and not header:
         raise _no_reports(path, side)
     texts = [row["own"] if "own" in row else whole_report(row) for row in rows]
-    headers = (
-        [_header(rows, "own", "report")]
-        if _header(rows, "own", "report")
-        else [_header(rows, "findings"), _header(rows, "impression")]
-    )
-    taken = "column " + " and ".join(repr(header) for header in headers if header)
+    taken = f"column {header!r}" if _header(rows, "own", "report") else "columns of findings and impression"
     return Reports(path, texts, taken, rows=rows, filled=list(map(bool, every)))
 
 

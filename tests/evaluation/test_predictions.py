@@ -136,6 +136,7 @@ def test_the_reading_is_named(paired):
         ("Attending Read\nClear.\n", "csv", "if it is a header"),
         ("report,llm\nClear.,Made one.\nClear.,Made two.\n", "csv", "also has text in 'llm'"),
         ("Ref one.\nRef two.\n", "txt", "the same as its reference"),
+        ("INDICATION: Cough. Clear.\nClear.\n", "txt", "with their indication"),
         ("Kein Erguss und keine Stauung.\n未见异常。\n", "txt", "English"),
     ],
 )
