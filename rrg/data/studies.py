@@ -136,8 +136,8 @@ def usable(index: Dataset, views: int, needs: Sequence[str] = ("train", "val")) 
     _account_for(dataset, dropped, needs)
     for warning, names in doubted.items():
         log.warning("in %s of the studies kept (%s), %s", f"{len(names):,}", first_few(names), warning)
-    if warning := language_warning([study.report for studies in dataset.splits.values() for study in studies]):
-        log.warning("%s: %s", index.source, warning)
+    if foreign := language_warning([study.report for studies in dataset.splits.values() for study in studies]):
+        log.warning("%s: %s", index.source, foreign)
     _warn_of_shared_patients(dataset)
     return dataset
 
