@@ -1,68 +1,97 @@
-"""Evaluate a run over a grid of preferences, beside controls that never see the image; or score any system's files.
+"""Evaluate a model over a grid of preferences, beside controls that never see the image; or score any system's files.
 
     python evaluate.py --run runs/mimic
+    python evaluate.py --model model --data site/manifest.csv
     python evaluate.py --predictions ours.csv --references truth.csv
+    python evaluate.py --seeds runs/mimic-seed*
 
-Only a run needs PyTorch, so it is imported late: scoring files and --help start at once.
+Only --run needs PyTorch, and files need neither the plot's libraries nor onnxruntime, so those are imported late.
 """
 
-from __future__ import annotations
-
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import numpy as np
 from click.core import ParameterSource
 
-from rrg import __version__, preference
+from rrg import preference
 from rrg.cli import PATH, Command, beam_option, device_option, pref_option
-from rrg.data.loader import Loader, Reader, pixel_reader
+from rrg.data.naming import Naming, scoring_options
 from rrg.data.studies import SPLITS, Study
 from rrg.data.tables import write_csv
 from rrg.errors import UserError, log
 from rrg.evaluation import controls
-from rrg.evaluation.results import (
-    RESULTS_FORMAT,
-    Results,
-    check_comparable,
-    conditions,
-    evaluation_folder,
-    file_tables,
-    read_results,
-    run_tables,
-)
+from rrg.evaluation import results as saved
+from rrg.evaluation.comparing import in_order_of, over_seeds, paired
+from rrg.evaluation.drafts import Draft, Drafter
+from rrg.evaluation.findings import seeing
+from rrg.evaluation.judging import against_run, by_group, judge, sweep
+from rrg.evaluation.predictions import Pairs, align
+from rrg.evaluation.results import Results
 from rrg.evaluation.scoring import Method, ReportMetric, Scorer, Text
-from rrg.evaluation.steering import steering
-from rrg.files import sha256, write_bytes, write_json
+from rrg.evaluation.steering import named
+from rrg.evaluation.subjects import Selection, Subject, open_export, open_run
+from rrg.evaluation.tables import conditions, file_tables, run_tables, seed_tables
+from rrg.files import write_bytes, write_json
 from rrg.metrics.labelers import LABELERS, load_labeler
 from rrg.metrics.objectives import external_reward
 from rrg.metrics.observations import BLANK, NEGATIVE, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.text import default_protocol, readable, reference_tokens
-from rrg.training.run_folder import StageFolder, find_checkpoint
+from rrg.text import CLEANING, language_warning
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from mpo import MPO
-
-IMAGES_AT_ONCE = 16  # through the backbone
-BEAMS_AT_ONCE = {"cpu": 384, "cuda": 1536}  # through the decoder, whose cache takes most of the memory
-HEADER: Results = {"format": RESULTS_FORMAT, "version": __version__}
-RUN_FLAGS = ("split", "grid", "prefs", "beam", "protocol", "data", "compare", "out")
-FILE_FLAGS = ("predictions", "references", "text", "pretokenized", "save_labels")
+SCORING_FLAGS = ("compare", "labeler", "uncertain", "meteor", "radcliq", "device", "id_column", "report_column")
+GRID_FLAGS = ("split", "grid", "prefs", "beam", "protocol", "data", "by", "out", "image_column", "image_root")
+FILE_FLAGS = ("references", "text", "pretokenized", "save_labels", "prediction_column")
+MODES = {  # the flag that chooses what is done, and those that go with it
+    "run": GRID_FLAGS + SCORING_FLAGS,
+    "model": GRID_FLAGS + SCORING_FLAGS,
+    "seeds": ("runs", "split"),
+    "predictions": FILE_FLAGS + SCORING_FLAGS,
+}
 CSV_LABELS = {POSITIVE: 1, NEGATIVE: 0, UNCERTAIN: -1, BLANK: ""}
 
-Weights = Sequence[tuple[float, ...]]
+
+@dataclass(frozen=True)
+class Flags:
+    run: Path | None
+    model: Path | None
+    predictions: Path | None
+    references: Path | None
+    seeds: bool
+    runs: Sequence[Path]
+    data: Path | None
+    split: str | None
+    grid: float
+    prefs: Sequence[str]
+    beam: int
+    protocol: str | None
+    by: str
+    compare: Sequence[Path]
+    out: Path | None
+    text: str | None
+    pretokenized: bool
+    save_labels: Path | None
+    naming: Naming
+    labeler: str | None
+    uncertain: str
+    meteor: bool
+    radcliq: bool
+    device: str
 
 
 @click.command(cls=Command)
 @click.option("--run", type=PATH, help="A run folder, a stage's folder or a checkpoint.")
-@click.option("--split", type=click.Choice(SPLITS), default="test", help="The studies to evaluate on.")
+@click.option("--model", type=PATH, help="Instead of a run: an exported folder, to evaluate on --data without PyTorch.")
+@click.option("--data", type=PATH, help="The data set's folder or file.  [default: the run's]")
+@click.option(
+    "--split",
+    type=click.Choice([*SPLITS, "all"]),
+    help="The studies to evaluate on.  [default: test; all for --model on data with no split]",
+)
 @click.option("--grid", type=float, default=0.2, help="Every preference whose weights are multiples of this.")
 @pref_option
 @beam_option
@@ -71,80 +100,84 @@ Weights = Sequence[tuple[float, ...]]
     type=click.Choice(["field", "full"]),
     help="References cut and mapped to <unk>, or whole.  [default: field for a model trained with --text r2gen]",
 )
-@click.option("--data", type=PATH, help="The data set's folder or file.  [default: the run's]")
-@click.option("--compare", type=PATH, multiple=True, help="An evaluated run to add to the plot. May be repeated.")
+@click.option("--by", metavar="COLUMN", default="", help="Also score each value of this column of the manifest alone.")
+@click.option("--compare", type=PATH, multiple=True, help="An evaluated run, or other predictions. May be repeated.")
 @click.option("--out", type=PATH, help="The folder for results, reports and plot.  [default: RUN/evaluation/SPLIT]")
 @click.option("--predictions", type=PATH, help="Instead of a run: reports, one a line, or CSV or JSON Lines with ids.")
 @click.option("--references", type=PATH, help="Files: the true reports, in any of the same forms.")
 @click.option(
     "--text",
     type=click.Choice(["clinical", "r2gen-iu", "r2gen-mimic"]),
-    default="clinical",
-    help="Files: the cleaning.",
+    help="Files: the cleaning.  [default: clinical]",
 )
 @click.option("--pretokenized", is_flag=True, help="Files: split on white space, and clean nothing.")
 @click.option("--save-labels", type=PATH, help="Files: write the predictions' 14 labels to this CSV.")
-@click.option("--labeler", type=click.Choice(LABELERS), help="[default: the run's; rules for files]")
+@click.option("--seeds", is_flag=True, help="Instead of a run: the mean and range of the evaluated RUNS.")
+@click.argument("runs", nargs=-1, type=PATH)
+@scoring_options
+@click.option("--labeler", type=click.Choice(LABELERS), help="[default: the run's; rules for an export or files]")
 @click.option("--uncertain", type=click.Choice(["negative", "positive"]), default="negative", help="How it counts.")
 @click.option("--meteor", is_flag=True, help="Add METEOR 1.5, which needs Java.")
 @click.option("--radcliq", is_flag=True, help="Add RadCliQ, even where it is not an objective.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of tables.")
 @device_option
-def main(run: Path | None, as_json: bool, **flags: Any) -> None:
-    """Evaluate a run over a grid of preferences, beside image-blind controls. Or score files of reports."""
+def main(as_json: bool, **given: Any) -> None:
+    """Evaluate a run or an export over a grid of preferences, beside image-blind controls. Or score report files."""
     check_flags()
-    metrics = Metrics(*(flags[name] for name in ("labeler", "uncertain", "meteor", "radcliq", "device")))
-    if run:
-        results = evaluate_run(run, metrics, **{name: flags[name] for name in RUN_FLAGS})
+    flags = Flags(**given)
+    wanted = Selection(flags.data, flags.split, flags.naming, flags.by)
+    if flags.run:
+        subject = open_run(flags.run, wanted, flags.device, flags.grid)
+        results, tables = evaluate_model(flags.run, subject, flags), run_tables
+    elif flags.model:
+        subject = open_export(flags.model, wanted, flags.device, flags.radcliq)
+        results, tables = evaluate_model(flags.model, subject, flags), run_tables
+    elif flags.predictions and flags.references:
+        results, tables = score_files(flags.predictions, flags.references, flags), file_tables
     else:
-        results = score_files(metrics, **{name: flags[name] for name in FILE_FLAGS})
+        results, tables = over_seeds(flags.runs, flags.split or "test"), seed_tables
     if as_json:
         print(json.dumps(results, allow_nan=False))
     else:
-        print(conditions(results), *(run_tables if run else file_tables)(results), sep="\n\n")
-    for warning in results.get("warnings", ()):
-        log.warning("%s", warning)
+        print(conditions(results), *tables(results), sep="\n\n")
+    if not flags.predictions:  # those of files were said as they were read
+        for warning in results["warnings"]:
+            log.warning("%s", warning)
 
 
 def check_flags() -> None:
     """A flag that would have no effect is a mistake."""
     context = click.get_current_context()
     given = {
-        option.name: option.opts[0]
+        option.name: option.opts[0] if option.name != "runs" else "an argument without a flag"
         for option in context.command.params
-        if option.name and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT
+        if option.name and context.get_parameter_source(option.name) is ParameterSource.COMMANDLINE
     }
-    if "run" not in given and not {"predictions", "references"} <= given.keys():
-        raise click.UsageError("give --run, or both --predictions and --references")
-    clashes = [("run", name) for name in FILE_FLAGS] + [("predictions", name) for name in RUN_FLAGS]
+    mode = next((name for name in MODES if name in given), None)
+    if mode is None or (mode == "predictions" and "references" not in given):
+        raise click.UsageError("give --run, --model, --seeds, or both --predictions and --references")
+    clashes = [(mode, name) for name in given if name not in (mode, "as_json", *MODES[mode])]
     for first, second in [*clashes, ("grid", "prefs"), ("text", "pretokenized")]:
         if first in given and second in given:
             raise click.UsageError(f"{given[second]} does not go with {given[first]}; leave one out")
 
 
-@dataclass
-class Metrics:
-    """The flags that say how to score, for runs and files alike."""
+def load_method(flags: Flags, default_labeler: str = "rules", objectives: Sequence[str] = ()) -> Method:
+    """Whatever is missing shows here, before the long part."""
+    labeler, radcliq = flags.labeler or default_labeler, flags.radcliq or "radcliq" in objectives
+    learned, device = labeler == "chexbert" or radcliq, flags.device
+    if learned and not find_spec("torch"):
+        raise UserError("CheXbert and RadCliQ need PyTorch; install mpo-rrg[train], or use --labeler rules alone")
+    if (learned and device != "cpu") or (flags.predictions and device == "cuda"):
+        from rrg.training.processes import torch_device
 
-    labeler: str | None
-    uncertain: str
-    meteor: bool
-    radcliq: bool
-    device: str
+        device = torch_device(device).type
+    extras = [own_metric(name) for name in objectives if ":" in name]
+    if radcliq:
+        from rrg.metrics.radcliq import RadCliQ
 
-    def load(self, default_labeler: str, objectives: Sequence[str] = ()) -> Method:
-        """Whatever is missing shows here, before the long part."""
-        labeler, radcliq = self.labeler or default_labeler, self.radcliq or "radcliq" in objectives
-        if self.device != "cpu" and (labeler == "chexbert" or radcliq or self.device == "cuda"):
-            from rrg.training.processes import torch_device
-
-            self.device = torch_device(self.device).type
-        extras = [own_metric(name) for name in objectives if ":" in name]
-        if radcliq:
-            from rrg.metrics.radcliq import RadCliQ
-
-            extras.append(RadCliQ(self.device))
-        return Method(load_labeler(labeler, self.device), self.uncertain, extras, self.meteor)
+        extras.append(RadCliQ(device))
+    return Method(load_labeler(labeler, device), flags.uncertain, extras, flags.meteor)
 
 
 def own_metric(name: str) -> ReportMetric:
@@ -152,189 +185,113 @@ def own_metric(name: str) -> ReportMetric:
     return lambda hypotheses, references: {name: reward(hypotheses, references)}
 
 
-def score_files(
-    metrics: Metrics, predictions: Path, references: Path, text: str, pretokenized: bool, save_labels: Path | None
-) -> Results:
-    from rrg.evaluation.predictions import align
+def score_files(predictions: Path, references: Path, flags: Flags) -> Results:
+    """One row of scores; or a grid of them, where the file has reports at several preferences."""
+    pairs = align(predictions, references, flags.naming)
+    columns = pairs.by_preference()
+    ids, _, true = next(iter(columns.values()))
+    cleaning = CLEANING if flags.text in (None, "clinical") else flags.text
+    if flags.pretokenized or (not flags.text and all(map(saved.is_saved_reports, (predictions, references)))):
+        cleaning = "none"
 
-    _, *texts = align(predictions, references)
-    if save_labels and save_labels.exists() and any(map(save_labels.samefile, (predictions, references))):
-        raise UserError(f"--save-labels would overwrite the reports in {save_labels}; name another file")
-    cleaning = "none" if pretokenized else text
-    made, true = ([Text.of_text(report, cleaning) for report in side] for side in texts)
-    method = metrics.load("rules")
-    scorer = Scorer(true, method)
-    if save_labels:
-        write_csv(save_labels, OBSERVATIONS, ([CSV_LABELS[status] for status in row] for row in scorer.labels(made)))
-    header = HEADER | {"studies": len(made), "protocol": "full", "cleaning": cleaning}
-    return header | method.description | scorer(made).row
+    def cleaned(reports: Sequence[str]) -> list[Text]:
+        return [Text.of_text(report, cleaning) for report in reports]
+
+    rivals = {str(path): align(path, references, flags.naming) for path in flags.compare}
+    if rivals and any(any(one.preferences) for one in (pairs, *rivals.values())):
+        raise UserError("--compare takes files with one report for each study; keep one preference in each")
+    scorer = Scorer(cleaned(true), load_method(flags))
+    if flags.save_labels:
+        labels = scorer.labels(cleaned(pairs.predictions))
+        save_labels(flags.save_labels, labels, pairs, (predictions, references, *flags.compare))
+    results: Results = saved.HEADER | {"studies": len(ids), "protocol": "full", "cleaning": cleaning}
+    results |= scorer.method.description | {"reading": pairs.reading, "warnings": pairs.warnings, "paired": []}
+    grid = {label: scorer(cleaned(made)) for label, (_, made, _) in columns.items()}
+    if len(grid) > 1:
+        return results | {"grid": [scored.named(preference=label).row for label, scored in grid.items()]}
+
+    (ours,) = grid.values()
+    for name, rival in rivals.items():
+        theirs = scorer(cleaned(in_order_of(pairs, rival, name)), skip_meteor=True)
+        results["paired"] += [paired(score, ours, theirs) | {"control": name} for score in ours.resampled]
+    return results | ours.row
 
 
-def evaluate_run(
-    run: Path,
-    metrics: Metrics,
-    split: str,
-    grid: float,
-    prefs: Sequence[str],
-    beam: int,
-    protocol: str | None,
-    data: Path | None,
-    compare: Sequence[Path],
-    out: Path | None,
-) -> Results:
-    checkpoint = find_checkpoint(run)
-    others = {str(place): read_results(place, split) for place in compare}
+def save_labels(path: Path, labels: np.ndarray, pairs: Pairs, inputs: Sequence[Path]) -> None:
+    if path.exists() and any(map(path.samefile, inputs)):
+        raise UserError(f"--save-labels would overwrite the reports in {path}; name another file")
+    keys = {"id": pairs.ids, "preference": pairs.preferences} if any(pairs.preferences) else {"id": pairs.ids}
+    rows = ([*map(CSV_LABELS.get, row), *key] for row, *key in zip(labels, *keys.values(), strict=True))
+    write_csv(path, [*OBSERVATIONS, *keys], rows)
 
-    from mpo import MPO
-    from rrg.data.datasets import load_dataset
-    from rrg.training.processes import torch_device
 
-    digest, model = sha256(checkpoint), MPO.load(checkpoint)
-    config, settings = model.config, model.origin.get("settings")
-    if not settings:
-        raise UserError(f"{checkpoint} does not say what it was trained on; give a checkpoint that train.py wrote")
-    objectives, protocol = config.objectives, protocol or default_protocol(config.cleaning)
-    weights = preference.parse_all(prefs, objectives) if prefs else preference.grid(len(objectives), grid)
-    data = data or Path(settings["data"])
-    if not data.exists():  # or a missing synthetic set would be drawn afresh
-        raise UserError(f"the data set {data} does not exist; name its place with --data")
-    dataset = load_dataset(settings["dataset"], data, views=config.views, sections=settings["sections"])
-    if len(studies := dataset.splits[split]) < 2:
-        raise UserError(f"the {split} split of {data} has fewer than two usable studies; choose another --split")
-    metrics.device = torch_device(metrics.device).type
-    method = metrics.load(settings["labeler"], objectives)
-
-    @cache
-    def reference(study: Study) -> Text:
-        tokens = reference_tokens(study.report, config.cleaning, model.vocabulary, config.max_length, protocol)
-        return Text.of_tokens(tokens)
-
-    results: Results = {
-        **HEADER,
-        "run": str(run),
-        "checkpoint_sha256": digest,
-        **{name: settings[name] for name in ("stage", "recipe", "dataset")},
-        "objectives": list(objectives),
-        "beam": beam,
-        "split": split,
-        "references_sha256": fingerprint([(study.id, reference(study).text) for study in studies]),
-        "protocol": protocol,
-        "cleaning": config.cleaning,
-        **method.description,
-    }
+def evaluate_model(place: Path, subject: Subject, flags: Flags) -> Results:
+    if lacking := [name for name in ("jinja2", "matplotlib", "moocore", "scipy") if not find_spec(name)]:
+        raise UserError(f"evaluating a model needs {', '.join(lacking)}; install mpo-rrg[evaluate]")
+    drafter, objectives = subject.drafter, subject.drafter.config.objectives
+    if flags.prefs:
+        preferences = named(preference.parse_all(flags.prefs, objectives), objectives)
+    else:
+        preferences = named(preference.grid(len(objectives), flags.grid), objectives)
+    method = load_method(flags, subject.labeler, subject.objectives)
+    results: Results = saved.HEADER | {"run": str(place)} | describe(subject, flags) | method.description
+    others = {str(other): saved.read_results(other, subject.out.name) for other in flags.compare}
     for name, other in others.items():
-        check_comparable(results, other, name)
-    out = out or evaluation_folder(checkpoint, split)
+        saved.check_comparable(results, other, name)
+    out = flags.out or subject.out
     out.mkdir(parents=True, exist_ok=True)
 
-    read, reports, before = decode(model.to(metrics.device), mle_model(checkpoint, model), studies, weights, beam)
-    scorer = Scorer([reference(study) for study in read], method)
-    training = [reference(study) for study in controls.training_sample(dataset.splits["train"])]
-    barred = set(model.vocabulary.decode(model.barred.nonzero().flatten().tolist()))
-    constants = controls.fixed_reports(training, scorer.findings, objectives, barred)
-    preferences = [dict(zip(objectives, row, strict=True)) for row in weights]
-    results |= {"studies": len(read), "skipped": len(studies) - len(read)}
-    results |= judge(scorer, preferences, reports, before, constants)
+    drafts = drafter.draft_all(subject.studies, preferences, flags.beam)
+    results |= {"studies": len(drafts), "skipped": subject.listed - len(drafts)}
+
+    def prepare(protocol: str, barred: bool) -> tuple[Scorer, dict[str, Text]]:
+        scorer = Scorer(drafter.references(list(drafts), protocol), method)
+        training = drafter.references(subject.for_fixed_reports, protocol)
+        words = drafter.placeholders if barred else set()
+        return scorer, controls.fixed_reports(training, scorer.findings, objectives, words)
+
+    scorer, constants = prepare(results["protocol"], drafter.bars_placeholders)
+    reports = [draft.reports for draft in drafts.values()]
+    grid = sweep(scorer, preferences, reports)
+    mle = sweep(scorer, drafter.mle_preferences(preferences), [draft.mle for draft in drafts.values()])
+    judged = judge(scorer, grid, reports, constants, mle)
+    results |= judged | {"warnings": results["warnings"] + judged["warnings"]}
+    results |= seeing(list(drafts.values()), preferences, scorer)
+    results["by"] = {"column": flags.by, "groups": by_group(scorer, preferences, drafts)} if flags.by else None
+
+    results["as_exported"] = None
+    if not drafter.bars_placeholders:  # an export does, and its card holds these scores
+        whole, constants = prepare("full", barred=True)
+        reports = [draft.as_exported for draft in drafts.values()]
+        judged = judge(whole, sweep(whole, preferences, reports, skip_meteor=True), reports, constants)
+        results["as_exported"] = {"protocol": "full", "placeholders": "barred"} | judged
+
     for name, other in others.items():
-        check_comparable(results, other, name)  # again, now that the number of readable studies is known
-    save(out, results, others, read, reports, scorer, pixel_reader(read, config.views, config.preprocessing))
+        saved.check_comparable(results, other, name)  # again, now that the readable studies and the scores are known
+        path = saved.find_results(Path(name), subject.out.name)
+        results["paired"] += against_run(grid, scorer, [study.id for study in drafts], name, path, other)
+    save(out, results, others, drafter, drafts, scorer)
     return results
 
 
-def fingerprint(references: list[tuple[str, str]]) -> str:
-    return hashlib.sha256(json.dumps(sorted(references)).encode()).hexdigest()
-
-
-def mle_model(checkpoint: Path, model: MPO) -> MPO | None:
-    """The checkpoint from which the RL stage started."""
-    from mpo import MPO
-
-    if model.origin["settings"]["stage"] != "rl":
-        return None
-    initial = StageFolder(checkpoint.parent).initial
-    if initial.is_file() and (start := MPO.load(initial)).origin["settings"]["stage"] == "mle":
-        return start.to(model.device)
-    log.info("there is no MLE checkpoint at %s, so that control is left out", initial)
-    return None
-
-
-def decode(
-    model: MPO, mle: MPO | None, studies: Sequence[Study], weights: Weights, beam: int
-) -> tuple[list[Study], list[list[Text]], list[Text]]:
-    """The readable studies, their reports at each preference, and the MLE model's. Each image is encoded once."""
-    import torch
-    from tqdm import tqdm
-
-    loader = Loader(studies, pixel_reader(studies, model.config.views, model.config.preprocessing))
-    same_backbone = mle and all(map(torch.equal, *(one.extractor.state_dict().values() for one in (model, mle))))
-    read: list[Study] = []
-    reports: list[list[Text]] = [[] for _ in weights]
-    before: list[Text] = []
-    with torch.inference_mode(), tqdm(desc="decoding", total=len(studies), unit="study", disable=None) as progress:
-        for indices, inputs in loader.in_order(IMAGES_AT_ONCE):
-            pixels = torch.from_numpy(inputs).to(model.device)
-            features = model.features(pixels)
-            for column, more in zip(reports, generate(model, features, weights, beam), strict=True):
-                column += more
-            if mle:
-                equal = [preference.uniform(len(mle.config.objectives))]
-                before += generate(mle, features if same_backbone else mle.features(pixels), equal, beam)[0]
-            read += [studies[index] for index in indices]
-            progress.update(indices[-1] + 1 - progress.n)
-    if len(read) < 2:
-        raise UserError("fewer than two studies of this split can be read; check the files named above")
-    return read, reports, before
-
-
-def generate(model: MPO, features: Tensor, weights: Weights, beam: int) -> list[list[Text]]:
-    """The reports at each preference. To bound the memory, a larger grid takes fewer images at a time."""
-    searches = BEAMS_AT_ONCE[model.device.type] // beam
-    columns = []
-    for start in range(0, len(weights), searches):
-        some = weights[start : start + searches]
-        rows = [row for part in features.split(searches // len(some)) for row in model.generate(part, some, beam)]
-        for found in zip(*rows, strict=True):
-            columns.append([Text.of_tokens(model.vocabulary.decode(one.ids), cut=not one.finished) for one in found])
-    return columns
-
-
-def judge(
-    scorer: Scorer,
-    preferences: list[dict[str, float]],
-    reports: list[list[Text]],
-    before: list[Text],
-    constants: dict[str, Text],
-) -> Results:
-    """Score the grid and the controls, and say whether the model earns its scores by looking at the image."""
-    from tqdm import tqdm
-
-    shuffles = 1 if scorer.method.extras else controls.SHUFFLES  # learned metrics take a long time over each pair
-    grid, shuffled = [], []
-    for column in tqdm(reports, desc="scoring", unit="preference", disable=None):
-        grid.append(scorer(column))
-        shuffled.append(controls.shuffled(column, scorer, shuffles))
-    fixed = [scorer([report] * len(scorer.references)) for report in constants.values()]
-
-    rows, shuffled_rows = (
-        [{"preference": weights} | scored.row for weights, scored in zip(preferences, side, strict=True)]
-        for side in (grid, shuffled)
-    )
-    fixed_rows = [
-        {"built_for": name, "report": readable(report.tokens)} | scored.row
-        for (name, report), scored in zip(constants.items(), fixed, strict=True)
-    ]
-    comparisons = controls.compare(preferences, grid, shuffled, fixed)
+def describe(subject: Subject, flags: Flags) -> Results:
+    """What is scored, and how."""
+    drafter, studies, training = subject.drafter, subject.studies, subject.drafter.training
+    protocol = flags.protocol or ("full" if drafter.bars_placeholders else "field")
+    references = [reference.text for reference in drafter.references(studies, protocol)]
+    foreign = language_warning([study.report for study in studies])
     return {
-        "shuffles": shuffles,
-        "grid": rows,
-        "controls": {
-            "fixed_reports": fixed_rows,
-            "shuffled_images": shuffled_rows,
-            "mle": scorer(before).row if before else None,
-        },
-        "steering": steering(rows, list(preferences[0])),
-        "comparisons": comparisons,
-        "warnings": controls.blind_warnings(comparisons),
+        **{name: training[name] for name in ("checkpoint_sha256", "stage", "recipe", "dataset", "cleaning")},
+        "objectives": list(drafter.config.objectives),
+        "beam": flags.beam,
+        "data": saved.data_name(subject.dataset.source),
+        "own_data": subject.own_data,
+        "split": subject.split,
+        "overlap": subject.overlap,
+        "references_sha256": saved.fingerprint(zip((study.id for study in studies), references, strict=True)),
+        "protocol": protocol,
+        "placeholders": "barred" if drafter.bars_placeholders else "free",
+        "warnings": [*subject.warnings, foreign] if foreign else subject.warnings,
     }
 
 
@@ -342,32 +299,34 @@ def save(
     out: Path,
     results: Results,
     others: dict[str, Results],
-    studies: list[Study],
-    reports: list[list[Text]],
+    drafter: Drafter,
+    drafts: dict[Study, Draft],
     scorer: Scorer,
-    pixels: Reader,
 ) -> None:
     """Each file is replaced whole, and nothing else in the folder is touched."""
-    from rrg.evaluation.page import Sample, page, sample_indices
-    from rrg.evaluation.plot import pareto_png
+    from rrg.evaluation import page, plot
 
-    references = scorer.references
-    samples = [
-        Sample(studies[index].id, pixels(index), references[index], [column[index] for column in reports])
-        for index in sample_indices(scorer.true)
-    ]
-    preferences = [
-        ",".join(f"{name}={weight:g}" for name, weight in row["preference"].items()) for row in results["grid"]
-    ]
+    studies, references = list(drafts), scorer.references
     lines = (
-        (study.id, weights, report.text, reference.text)
-        for weights, column in zip(preferences, reports, strict=True)
-        for study, report, reference in zip(studies, column, references, strict=True)
+        (study.id, saved.preference_label(row["preference"]), drafts[study].reports[index].text, reference.text)
+        for index, row in enumerate(results["grid"])
+        for study, reference in zip(studies, references, strict=True)
     )
-    write_csv(out / "reports.csv", ("id", "preference", "prediction", "reference"), lines)
+    write_csv(out / "reports.csv", saved.REPORT_COLUMNS, lines)
     write_json(out / "results.json", results)
-    write_bytes(out / "pareto.png", plot := pareto_png(results, others))
-    write_bytes(out / "index.html", page(results, plot, samples, scorer).encode(errors="replace"))
+    pareto = plot.pareto_png(results, others)
+    write_bytes(out / "pareto.png", pareto)
+
+    pixels = drafter.pixels(studies)
+    samples = [
+        page.Sample(studies[index].id, pixels(index), references[index], drafts[studies[index]].reports)
+        for index in page.sample_indices(scorer.true)
+    ]
+    plots = {
+        "pareto": pareto,
+        "calibration": plot.calibration_png(results["findings"]) if results["findings"] else None,
+    }
+    write_bytes(out / "index.html", page.page(results, plots, samples, scorer).encode(errors="replace"))
     log.info("wrote results.json, reports.csv, pareto.png and index.html to %s", out)
 
 

@@ -1,13 +1,13 @@
-"""What can be scored without looking at the image, and whether a model does better."""
+"""What can be scored without looking at the image."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from rrg.evaluation.scoring import Scored, Scorer, Scores, Text, average, interval
-from rrg.evaluation.steering import corners, direction, watched
+from rrg.evaluation.scoring import Scored, Scorer, Text, average
 from rrg.metrics.clinical import example_scores, micro_f1
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, rouge_l
@@ -34,7 +34,7 @@ def fixed_reports(
     objectives: Sequence[str] = (),
     barred: Set[str] = frozenset(),
 ) -> dict[str, Text]:
-    """The best single report of training sentences for each of bleu1, the text objectives, abnormal_f1 and f1.
+    """The best single report of training sentences for bleu1, abnormal_f1, f1 and each other built-in objective.
 
     A score gets no report of its own where an earlier one does as well. `findings` gives the positive observations of
     reports. Words that the model may not write are `barred` here too.
@@ -50,8 +50,8 @@ def fixed_reports(
     def rouge(reports: list[Text]) -> np.ndarray:
         return np.mean([[rouge_l(one.tokens, other.tokens) for one in reports] for other in training[:ROUGE_SAMPLE]], 0)
 
-    def f1(reports: list[Text]) -> np.ndarray:
-        return np.array([example_scores(*np.broadcast_arrays(row, true))["f1"].mean() for row in findings(reports)])
+    def by_example(name: str, reports: list[Text]) -> np.ndarray:
+        return np.array([example_scores(*np.broadcast_arrays(row, true))[name].mean() for row in findings(reports)])
 
     def abnormal_f1(reports: list[Text]) -> np.ndarray:
         rows = findings(reports)[:, :NO_FINDING]
@@ -65,7 +65,10 @@ def fixed_reports(
     if "rouge_l" in objectives:
         searches["rouge_l"] = frequent[:ROUGE_SENTENCES], rouge
     clinical = list(commonest.values()) or frequent[:1]
-    searches |= {"abnormal_f1": (clinical, abnormal_f1), "f1": (clinical, f1)}
+    searches["abnormal_f1"] = clinical, abnormal_f1
+    for name in ("f1", "precision", "recall"):
+        if name == "f1" or name in objectives:
+            searches[name] = clinical, partial(by_example, name)
 
     best: dict[str, Text] = {}
     for name, (candidates, merit) in searches.items():
@@ -129,45 +132,3 @@ def shuffled(reports: Sequence[Text], scorer: Scorer, shuffles: int) -> Scored:
     """The scores on other studies' images. A report depends on its image alone, so moving the reports will do."""
     orders = (derangement(len(reports), seed) for seed in range(shuffles))
     return average([scorer([reports[index] for index in order], skip_meteor=True) for order in orders])
-
-
-def compare(
-    preferences: Sequence[dict[str, float]], grid: Sequence[Scored], shuffles: Sequence[Scored], fixed: Sequence[Scored]
-) -> list[Scores]:
-    """The model's lead over each blind control on each watched score, at the grid's best corner for that score."""
-    ends = corners(np.array([list(preference.values()) for preference in preferences]))
-    found = []
-    for name in watched(list(preferences[0])):
-        sign = direction(name)
-        corner = max(ends, key=lambda index: sign * grid[index].scores[name])
-        strongest = max(fixed, key=lambda control: sign * control.scores[name])
-        for kind, control in (("fixed_reports", strongest), ("shuffled_images", shuffles[corner])):
-            low, high = interval(_lead(name, grid[corner].resampled, control.resampled))
-            found.append(
-                {
-                    "score": name,
-                    "preference": preferences[corner],
-                    "control": kind,
-                    "model_score": grid[corner].scores[name],
-                    "control_score": control.scores[name],
-                    "lead": float(_lead(name, grid[corner].scores, control.scores)),
-                    "interval": [low, high],
-                    "beaten": low > 0,
-                }
-            )
-    return found
-
-
-def _lead(name: str, ours: Scores, theirs: Scores) -> np.ndarray:
-    """Rounded, as the mean of equal scores may differ from them in the last digit. Adding 0 turns -0 into 0."""
-    return np.round(direction(name) * (ours[name] - theirs[name]), 12) + 0
-
-
-def blind_warnings(comparisons: Sequence[Scores]) -> list[str]:
-    names = {"fixed_reports": "a fixed report that ignores the image", "shuffled_images": "itself on shuffled images"}
-    return [
-        f"on {one['score']} the model does not beat {names[one['control']]}: {one['model_score']:.3f} against "
-        f"{one['control_score']:.3f} (95% interval of its lead: {one['interval'][0]:+.3f} to {one['interval'][1]:+.3f})"
-        for one in comparisons
-        if not one["beaten"]
-    ]

@@ -11,17 +11,16 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
-from scipy.spatial.distance import cdist
 
-from rrg.evaluation.results import Results, conditions, run_tables, title, weights
-from rrg.evaluation.scoring import Scorer, Scores, Text
-from rrg.evaluation.steering import preference_matrix
+from rrg.evaluation.results import Results
+from rrg.evaluation.scoring import Scorer, Text
+from rrg.evaluation.steering import far_apart
+from rrg.evaluation.tables import conditions, run_tables, title, weights
 from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, POSITIVE, UNCERTAIN
 from rrg.rules import mentions
 from rrg.text import readable
 
 SAMPLE_STUDIES = 12
-SAMPLE_PREFERENCES = 6
 IMAGE_SIDE = 448
 
 
@@ -29,7 +28,7 @@ class Sample(NamedTuple):
     id: str
     pixels: np.ndarray  # uint8 [views, size, size], as the model saw them
     reference: Text
-    reports: list[Text]  # one for each row of the grid
+    reports: Sequence[Text]  # one for each row of the grid
 
 
 def sample_indices(true: np.ndarray) -> list[int]:
@@ -40,14 +39,14 @@ def sample_indices(true: np.ndarray) -> list[int]:
     return [*order[abnormal][: SAMPLE_STUDIES - len(normal)].tolist(), *normal.tolist()]
 
 
-def page(results: Results, plot: bytes, samples: Sequence[Sample], scorer: Scorer) -> str:
+def page(results: Results, plots: dict[str, bytes | None], samples: Sequence[Sample], scorer: Scorer) -> str:
     def findings(report: Text) -> list[str]:
         return list(compress(OBSERVATIONS[:NO_FINDING], scorer.findings([report])[0]))
 
     def shown(sample: Sample) -> dict[Text, list[str]]:
         """Preferences that give the same report share a row."""
         rows = defaultdict(list)
-        for index in _far_apart(results["grid"]):
+        for index in far_apart(results["grid"]):
             rows[sample.reports[index]].append(weights(results["grid"][index]["preference"]))
         return rows
 
@@ -56,7 +55,7 @@ def page(results: Results, plot: bytes, samples: Sequence[Sample], scorer: Score
     jinja.filters["base64"] = lambda data: b64encode(data).decode()
     template = jinja.get_template("page.html", globals={"findings": findings, "shown": shown})
     tables = run_tables(results)
-    return template.render(results=results, conditions=conditions(results), plot=plot, tables=tables, samples=samples)
+    return template.render(plots, results=results, conditions=conditions(results), tables=tables, samples=samples)
 
 
 def marked(text: str) -> Markup:
@@ -68,15 +67,6 @@ def marked(text: str) -> Markup:
             html += Markup('{}<mark title="{}">{}</mark>').format(text[done:start], name, text[start : mention.end])
             done = mention.end
     return html + text[done:]
-
-
-def _far_apart(grid: Sequence[Scores]) -> list[int]:
-    """A few preferences: the first, then always the one that is farthest from those taken."""
-    preferences = preference_matrix(grid)
-    taken = [0]
-    while len(taken) < min(len(grid), SAMPLE_PREFERENCES):
-        taken.append(int(cdist(preferences, preferences[taken]).min(1).argmax()))
-    return sorted(set(taken))
 
 
 def _jpeg(pixels: np.ndarray) -> bytes:

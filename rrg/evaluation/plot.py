@@ -1,6 +1,7 @@
-"""The Pareto plot: a run's scores against each other, with the controls, and other runs overlaid."""
+"""The Pareto plot of a model's scores, with the controls and other runs; and the calibration of its findings."""
 
 import io
+import math
 from collections.abc import Mapping, Sequence
 from itertools import combinations, cycle, product
 from typing import Any
@@ -15,9 +16,10 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 from scipy.spatial.distance import pdist, squareform
 
-from rrg.evaluation.results import Results, conditions, title, weights
+from rrg.evaluation.results import Results
 from rrg.evaluation.scoring import Scores
-from rrg.evaluation.steering import corners, direction, preference_matrix
+from rrg.evaluation.steering import corners, direction, preference_matrix, scored_objectives
+from rrg.evaluation.tables import conditions, title, weights
 
 Pair = tuple[str, str]
 
@@ -56,20 +58,47 @@ STYLE: dict[Any, Any] = {
 def panels(objectives: Sequence[str]) -> list[Pair]:
     """The first objective against abnormal F1, then the objectives in pairs. Past three, each against the first."""
     first, *rest = objectives
-    pairs = combinations(objectives, 2) if len(objectives) <= 3 else product([first], rest)
+    pairs = list(combinations(objectives, 2) if len(objectives) <= 3 else product([first], rest))
+    if "abnormal_f1" in objectives:
+        return pairs or [("bleu1", "abnormal_f1")]
     return [(first, "abnormal_f1"), *pairs]
 
 
 def pareto_png(results: Results, others: Mapping[str, Results]) -> bytes:
+    return _png(pareto_figure(results, others))
+
+
+@mpl.rc_context(STYLE)
+def calibration_png(findings: Scores) -> bytes | None:
+    """A panel for each observation that has an AUC."""
+    shown = {name: found for name, found in findings["observations"].items() if found["auc"] is not None}
+    if not shown:
+        return None
+    rows = math.ceil(len(shown) / 5)
+    figure = Figure(figsize=(11, 0.4 + 2.3 * rows), dpi=130, layout="constrained")
+    for number, (name, found) in enumerate(shown.items(), start=1):
+        predicted, observed = _points(found["calibration"], ("predicted", "observed")).T
+        top = 1.1 * max(predicted.max(), observed.max())
+        axes = figure.add_subplot(rows, 5, number, xlim=(0, top), ylim=(0, top))
+        axes.axline((0, 0), slope=1, color=GREY, linestyle=(0, (5, 3)), linewidth=1)
+        axes.plot(predicted, observed, color=BLUE, marker="o", markersize=4, clip_on=False)
+        axes.set_title(f"{name}\nAUC {found['auc']:.2f}, {found['support']:,} positive", fontsize=9.5)
+        axes.locator_params(nbins=3)
+    figure.supxlabel("Predicted probability, in fifths of the studies", fontsize=11.5)
+    figure.supylabel("Share that state it", fontsize=11.5)
+    return _png(figure)
+
+
+@mpl.rc_context(STYLE)  # ticks are made as they are drawn
+def _png(figure: Figure) -> bytes:
     file = io.BytesIO()
-    with mpl.rc_context(STYLE):  # ticks are made as they are drawn
-        pareto_figure(results, others).savefig(file, format="png")
+    figure.savefig(file, format="png")
     return file.getvalue()
 
 
 @mpl.rc_context(STYLE)
 def pareto_figure(results: Results, others: Mapping[str, Results]) -> Figure:
-    pairs = panels(results["objectives"])
+    pairs = panels(scored_objectives(results["grid"][0]))
     rows = (len(pairs) + 1) // 2
     columns = 5 if len(others) <= 1 else 4  # of the legend, which has up to four entries besides the other runs
     height = HEADER + 0.22 * ((len(others) + 3) // columns) + FOOTER + 4.2 * rows
@@ -102,9 +131,8 @@ def _panel(axes: Axes, pair: Pair, results: Results, others: Mapping[str, Result
     for (name, other), (color, marker) in zip(others.items(), cycle(OTHER_RUNS)):
         _front(axes, pair, other["grid"], _short(name), color=color, marker=marker, size=36, zorder=5)
     _front(axes, pair, controls["shuffled_images"], "shuffled images", color=GREY, marker="o", size=26, zorder=3)
-    if controls["mle"]:
-        start = [controls["mle"][name] for name in pair]
-        axes.scatter(start[0], start[1], s=130, marker="*", c=INK, lw=0, zorder=4, label="MLE checkpoint")
+    if controls["mle_grid"]:
+        _front(axes, pair, controls["mle_grid"], "MLE checkpoint", color=INK, marker="X", size=36, zorder=4)
 
     # Each score has its own best fixed report, so that control is a line across each axis and not a point.
     x, y = (direction(name) * max(direction(name) * row[name] for row in controls["fixed_reports"]) for name in pair)

@@ -1,14 +1,15 @@
 """Reports to a row of scores: text metrics, clinical scores, signs of collapse, and bootstrap intervals."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from rrg.metrics.clinical import clinical_scores, example_scores, per_observation, positives
-from rrg.metrics.flaws import Flaws, flaws
+from rrg.errors import UserError
+from rrg.metrics.clinical import clinical_scores, example_scores, per_observation, positives, share
+from rrg.metrics.flaws import Flaws, flaws, unsupported_places
 from rrg.metrics.meteor import meteor
 from rrg.metrics.observations import NO_FINDING, SUPPORT_DEVICES, Labeler
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
@@ -53,6 +54,7 @@ class Method:
     uncertain: str = "negative"
     extras: Sequence[ReportMetric] = ()
     meteor: bool = False
+    known: dict[str, np.ndarray] = field(default_factory=dict)  # the labels of each text so far
 
     @property
     def description(self) -> Scores:
@@ -68,6 +70,10 @@ class Scored:
     def row(self) -> Scores:
         return self.scores | {"intervals": {name: interval(values) for name, values in self.resampled.items()}}
 
+    def named(self, **keys: object) -> "Scored":
+        """With keys that say what was scored, such as `preference`."""
+        return Scored(keys | self.scores, self.resampled)
+
 
 class Scorer:
     """Scores sets of reports against one list of references.
@@ -77,18 +83,17 @@ class Scorer:
 
     def __init__(self, references: Sequence[Text], method: Method) -> None:
         self.references, self.method = references, method
-        self._labels: dict[str, np.ndarray] = {}
         self.true = self.findings(references)
         count, rng = len(references), np.random.default_rng(0)
-        self._times_drawn = np.stack(
-            [np.bincount(rng.integers(count, size=count), minlength=count).astype(np.uint8) for _ in range(RESAMPLES)]
-        )
+        draws = [np.bincount(rng.integers(count, size=count), minlength=count).astype("u1") for _ in range(RESAMPLES)]
+        self.times_drawn = np.array_split(np.stack(draws), 20)  # [resamples, studies], in parts to bound the memory
 
     def labels(self, reports: Sequence[Text]) -> np.ndarray:
         """The labeler's statuses. It sees each distinct text once."""
-        if new := [text for text in dict.fromkeys(report.text for report in reports) if text not in self._labels]:
-            self._labels.update(zip(new, self.method.labeler(new), strict=True))
-        return np.array([self._labels[report.text] for report in reports])
+        known = self.method.known
+        if new := [text for text in dict.fromkeys(report.text for report in reports) if text not in known]:
+            known.update(zip(new, self.method.labeler(new), strict=True))
+        return np.array([known[report.text] for report in reports])
 
     def findings(self, reports: Sequence[Text]) -> np.ndarray:
         return positives(self.labels(reports), self.method.uncertain)
@@ -100,13 +105,15 @@ class Scorer:
         each = {"rouge_l": np.array([rouge_l(*pair) for pair in pairs])} | example_scores(predicted, self.true)
         for metric in self.method.extras:
             each |= metric([report.text for report in reports], [reference.text for reference in self.references])
+        if broken := [name for name, values in each.items() if not np.isfinite(values).all()]:
+            raise UserError(f"{broken[0]} is NaN or infinite for some report, so it has no mean; check its model")
 
         scores: Scores = {f"bleu{n}": float(value) for n, value in enumerate(bleu(counts.sum(0)), start=1)}
         if self.method.meteor:
             texts = ([" ".join(tokens) for tokens in side] for side in zip(*pairs, strict=True))
             scores["meteor"] = None if skip_meteor else meteor(*texts)
         scores |= {name: float(values.mean()) for name, values in each.items()}
-        scores |= clinical_scores(predicted, self.true) | signs_of_collapse(reports, predicted, self.true)
+        scores |= clinical_scores(predicted, self.true) | self._signs_of_collapse(reports, predicted)
         scores["observations"] = per_observation(predicted, self.true)
         return Scored(scores, self._resample(counts, each, predicted))
 
@@ -116,7 +123,7 @@ class Scorer:
         """Every score is a function of sums over the studies, and a resample only weights those sums."""
         claimed, present = predicted[:, :NO_FINDING], self.true[:, :NO_FINDING]
         columns = np.column_stack([counts, (claimed & present).sum(1), claimed.sum(1) + present.sum(1), *each.values()])
-        sums = np.concatenate([part @ columns for part in np.array_split(self._times_drawn, 20)])
+        sums = np.concatenate([part @ columns for part in self.times_drawn])
         corpora, (hits, mentions, *totals) = sums[:, : counts.shape[1]], sums[:, counts.shape[1] :].T
         return (
             {f"bleu{n}": values for n, values in enumerate(bleu(corpora).T, start=1)}
@@ -124,23 +131,24 @@ class Scorer:
             | {"abnormal_f1": 2 * hits / np.maximum(mentions, 1)}
         )
 
-
-def signs_of_collapse(reports: Sequence[Text], predicted: np.ndarray, true: np.ndarray) -> Scores:
-    """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
-    flawed = np.array([_flaws(report.tokens, report.cut) for report in reports]) > 0
-    abnormal = true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding
-    missed = ~predicted[abnormal, :SUPPORT_DEVICES].any(1)
-    return {
-        "distinct_reports": len({report.tokens for report in reports}),
-        "length": float(np.mean([len(report.tokens) for report in reports])),
-        **dict(zip(Flaws._fields, flawed.mean(0).tolist(), strict=True)),
-        "abnormal_as_normal": float(missed.mean()) if abnormal.any() else None,
-    }
+    def _signs_of_collapse(self, reports: Sequence[Text], predicted: np.ndarray) -> Scores:
+        """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
+        flawed = np.array([_flaws(report.tokens, report.cut) for report in reports]) > 0
+        pairs = zip(reports, self.references, strict=True)
+        misplaced = np.array([unsupported_places(report.text, reference.text) for report, reference in pairs]) > 0
+        abnormal = self.true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding
+        return {
+            "distinct_reports": len({report.tokens for report in reports}),
+            "length": float(np.mean([len(report.tokens) for report in reports])),
+            **dict(zip(Flaws._fields, flawed.mean(0).tolist(), strict=True)),
+            **dict(zip(("unsupported_sides", "unsupported_lobes"), misplaced.mean(0).tolist(), strict=True)),
+            "abnormal_as_normal": share(predicted[abnormal, :SUPPORT_DEVICES].sum(1) == 0),
+        }
 
 
 def interval(resampled: np.ndarray) -> list[float]:
-    """The 95% percentile interval."""
-    return np.percentile(resampled, [2.5, 97.5]).tolist()
+    """The 95% percentile interval, over the resamples in which the score is defined."""
+    return np.nanpercentile(resampled, [2.5, 97.5]).tolist()
 
 
 def average(several: Sequence[Scored]) -> Scored:
@@ -151,6 +159,7 @@ def average(several: Sequence[Scored]) -> Scored:
 def _mean(values: Sequence[Any]) -> Any:
     if isinstance(values[0], dict):
         return {name: _mean([value[name] for value in values]) for name in values[0]}
-    if not isinstance(values[0], np.ndarray) and (None in values or len(set(values)) == 1):
-        return None if None in values else values[0]  # a count stays a whole number
-    return sum(values) / len(values)
+    if all(np.array_equal(value, values[0]) for value in values):
+        return values[0]  # None stays None, and a count a whole number
+    mean = np.mean(values, axis=0)
+    return mean if isinstance(values[0], np.ndarray) else mean.tolist()

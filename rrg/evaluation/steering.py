@@ -1,7 +1,6 @@
 """How far, and how faithfully, the preference moves the scores of a grid."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,6 +9,9 @@ from rrg.metrics.objectives import CLINICAL
 from rrg.metrics.radcliq import composite
 
 RADCLIQ_ORIGIN = float(composite([0, 0, 0, 0]))  # the score of a report that has nothing in common with its reference
+SHOWN = 6  # preferences, where there is no room for all
+
+Weights = dict[str, float]  # a preference, by objective
 
 
 def direction(name: str) -> int:
@@ -17,15 +19,31 @@ def direction(name: str) -> int:
     return -1 if name == "radcliq" else 1
 
 
-def watched(objectives: Sequence[str]) -> list[str]:
-    """The objectives, and abnormal F1, which a report of no finding cannot earn."""
-    return [*objectives, "abnormal_f1"]
+def named(weights: Sequence[Sequence[float]], objectives: Sequence[str]) -> list[Weights]:
+    return [dict(zip(objectives, row, strict=True)) for row in weights]
 
 
-def weight_on(name: str, preference: dict[str, float]) -> float:
-    """Abnormal F1 is no objective, so it goes by the weight of all the clinical ones."""
-    names = (*CLINICAL, "radcliq") if name == "abnormal_f1" else (name,)
-    return round(sum(preference.get(objective, 0) for objective in names), 9)
+def scored_objectives(row: Scores) -> list[str]:
+    """A site may lack the means to score an export's objectives. If it can score none, BLEU-1 stands in."""
+    return [name for name in row["preference"] if name in row] or ["bleu1"]
+
+
+def watched(row: Scores) -> list[str]:
+    """The objectives, and always abnormal F1, which a report of no finding cannot earn."""
+    return list(dict.fromkeys([*scored_objectives(row), "abnormal_f1"]))
+
+
+def weights_on(name: str, rows: Sequence[Scores]) -> np.ndarray:
+    """Where abnormal F1 is no objective, it goes by the weight of all the clinical ones."""
+    preferences = [row.get("preference", {}) for row in rows]
+    names = (*CLINICAL, "radcliq") if name == "abnormal_f1" and name not in preferences[0] else (name,)
+    return np.round([sum(preference.get(one, 0) for one in names) for preference in preferences], 9)
+
+
+def own_corners(name: str, rows: Sequence[Scores]) -> list[int]:
+    """The rows that give this score its largest weight."""
+    weights = weights_on(name, rows)
+    return np.flatnonzero(weights == weights.max()).tolist()
 
 
 def preference_matrix(grid: Sequence[Scores]) -> np.ndarray:
@@ -37,25 +55,50 @@ def corners(preferences: np.ndarray) -> list[int]:
     return sorted(set(preferences.argmax(0).tolist()))
 
 
-def steering(grid: Sequence[Scores], objectives: Sequence[str]) -> dict[str, Any]:
+def far_apart(grid: Sequence[Scores]) -> list[int]:
+    """A few rows to show: the first, then always the one whose preference is farthest from those taken."""
+    from scipy.spatial.distance import cdist
+
+    preferences, taken = preference_matrix(grid), [0]
+    while len(taken) < min(len(grid), SHOWN):
+        taken.append(int(cdist(preferences, preferences[taken]).min(1).argmax()))
+    return sorted(set(taken))
+
+
+def steering(grid: Sequence[Scores]) -> Scores:
     """Each score's span and rank correlation with its weight, and the hypervolume of the front."""
-    gains = {name: np.array([_gain(name, row[name]) for row in grid]) for name in watched(objectives)}
-    found: dict[str, Any] = {"hypervolume": hypervolume(np.column_stack([gains[name] for name in objectives]))}
-    if set(objectives) == {"bleu1", "f1"}:
+    objectives = scored_objectives(grid[0])
+    gains = {name: _gains(name, grid) for name in watched(grid[0])}
+    found: Scores = {"hypervolume": hypervolume(np.column_stack([gains[name] for name in objectives]))}
+    if set(objectives) in ({"bleu1", "f1"}, {"bleu1", "abnormal_f1"}):
         found["hypervolume_bleu1_abnormal_f1"] = hypervolume(np.column_stack([gains["bleu1"], gains["abnormal_f1"]]))
     found["objectives"] = {
-        name: {
-            "span": float(np.ptp(values)),
-            "spearman": spearman(np.array([weight_on(name, row["preference"]) for row in grid]), values),
-        }
+        name: {"span": float(np.ptp(values)), "spearman": spearman(weights_on(name, grid), values)}
         for name, values in gains.items()
     }
     return found
 
 
-def _gain(name: str, score: float) -> float:
+def backwards_warnings(grid: Sequence[Scores]) -> list[str]:
+    """For each objective that gets worse as its weight rises: in rank, or from its least weight to its largest."""
+    warnings = []
+    for name in scored_objectives(grid[0]):
+        weights, scores = weights_on(name, grid), np.array([row[name] for row in grid])
+        if (correlation := spearman(weights, _gains(name, grid))) is None:
+            continue
+        least, most = (scores[weights == end].mean() for end in (weights.min(), weights.max()))
+        if correlation < 0 or direction(name) * (most - least) < 0:
+            warnings.append(
+                f"the knob for {name} runs backwards: {least:.3f} at weight {weights.min():.2g} "
+                f"and {most:.3f} at weight {weights.max():.2g} (Spearman {correlation:+.2f})"
+            )
+    return warnings
+
+
+def _gains(name: str, grid: Sequence[Scores]) -> np.ndarray:
     """A score as its distance from the origin, in the better direction."""
-    return RADCLIQ_ORIGIN - score if name == "radcliq" else score
+    scores = np.array([row[name] for row in grid])
+    return RADCLIQ_ORIGIN - scores if name == "radcliq" else scores
 
 
 def spearman(first: np.ndarray, second: np.ndarray) -> float | None:

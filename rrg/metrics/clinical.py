@@ -1,7 +1,10 @@
 """Clinical efficacy: how well the observations of generated reports agree with those of their references.
 
-`predicted` and `true` are the boolean [N, observations] arrays of `positives`. Throughout, 0 / 0 is 0, as in the field.
+`predicted` and `true` are the boolean [N, observations] arrays of `positives`. In precision, recall and F1,
+0 / 0 is 0, as in the field. A sensitivity or specificity of no case is None.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -43,13 +46,30 @@ def clinical_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, float]
     return headline | {"abnormal_f1": micro_f1(predicted[:, :NO_FINDING], true[:, :NO_FINDING])} | variants
 
 
-def per_observation(predicted: np.ndarray, true: np.ndarray) -> dict[str, dict[str, float]]:
-    """Each observation's precision, recall, f1 and support (the number of references that state it)."""
+def per_observation(predicted: np.ndarray, true: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Each observation's scores, and its support: the number of references that state it."""
     columns = _scores(predicted, true, axis=0) | {"support": true.sum(axis=0)}
-    return {
-        observation: {name: values[index].item() for name, values in columns.items()}
-        for index, observation in enumerate(OBSERVATIONS)
-    }
+    found = {}
+    for index, observation in enumerate(OBSERVATIONS):
+        stated, present = predicted[:, index], true[:, index]
+        right = {"sensitivity": stated[present], "specificity": ~stated[~present]}
+        found[observation] = {name: values[index].item() for name, values in columns.items()}
+        found[observation] |= {name: share(cases) for name, cases in right.items()}
+        found[observation]["intervals"] = {name: wilson(cases) for name, cases in right.items()}
+    return found
+
+
+def share(cases: np.ndarray) -> float | None:
+    return float(cases.mean()) if cases.size else None
+
+
+def wilson(cases: np.ndarray) -> list[float] | None:
+    """The 95% interval of a share. Unlike a bootstrap's, it does not shrink to a point at 3 of 3."""
+    if not cases.size:
+        return None
+    hits, z = cases.sum(), 1.959964
+    centre, half = hits + z**2 / 2, z * np.sqrt(hits * (1 - cases.mean()) + z**2 / 4)
+    return (np.array([centre - half, centre + half]) / (cases.size + z**2)).clip(0, 1).tolist()
 
 
 def _scores(predicted: np.ndarray, true: np.ndarray, axis: int | None) -> dict[str, np.ndarray]:

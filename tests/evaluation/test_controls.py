@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rrg.evaluation import controls
+from rrg.evaluation.judging import judge, sweep
 from rrg.evaluation.scoring import Method, Scorer, Text
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
 from rrg.rules import RuleLabeler
@@ -61,22 +62,52 @@ def test_a_fixed_report_has_no_word_that_the_model_may_not_write(scorer):
     ]
 
 
-def comparisons(scorer, columns, preferences=CORNERS):
-    fixed = [scorer([report] * 40) for report in controls.fixed_reports(CORPUS, scorer.findings).values()]
-    shuffled = [controls.shuffled(column, scorer, 3) for column in columns]
-    return controls.compare(preferences, [scorer(column) for column in columns], shuffled, fixed)
+def test_recall_meets_a_fixed_report_that_names_everything(scorer):
+    report = controls.fixed_reports(CORPUS[20:], scorer.findings, ["recall"])["recall"]
+    assert scorer([report] * 40).scores["recall"] == 16 / 40
 
 
-def test_a_model_that_reads_the_image_at_one_corner_beats_every_control(scorer):
-    found = comparisons(scorer, [CORPUS[:1] * 40, CORPUS])
-    assert [one["preference"] for one in found] == [CORNERS[1]] * 6
-    assert controls.blind_warnings(found) == []
+def judged(scorer, columns, preferences=CORNERS, mle=()):
+    reports, constants = list(zip(*columns, strict=True)), controls.fixed_reports(CORPUS, scorer.findings)
+    return judge(scorer, sweep(scorer, preferences, reports), reports, constants, mle)
+
+
+def comparisons(*arguments):
+    return judged(*arguments)["comparisons"]
+
+
+def test_a_model_that_reads_the_image_beats_every_control(scorer):
+    assert judged(scorer, [CORPUS, CORPUS])["warnings"] == []
+
+
+@pytest.mark.parametrize("second", ["f1", "abnormal_f1"])
+def test_an_objective_is_judged_at_its_own_corner_and_not_at_its_best(scorer, second):
+    corners = [{"bleu1": 1.0, second: 0.0}, {"bleu1": 0.0, second: 1.0}]
+    results = judged(scorer, [CORPUS, CORPUS[:1] * 40], corners)
+    names = list(dict.fromkeys(["bleu1", second, "abnormal_f1"]))
+    found = [(one["score"], one["preference"], one["beaten"]) for one in results["comparisons"]]
+    assert found[::2] == found[1::2] == [(name, corners[name != "bleu1"], name == "bleu1") for name in names]
+    assert f"the knob for {second} runs backwards: 1.000 at weight 0 and" in results["warnings"][-1]
 
 
 def test_a_blind_model_beats_none(scorer):
-    found = comparisons(scorer, [CORPUS[:1] * 40] * 2)
-    assert len(controls.blind_warnings(found)) == 6
-    assert [one["interval"] for one in found if one["control"] == "shuffled_images"] == [[0, 0]] * 3
+    results = judged(scorer, [CORPUS[:1] * 40] * 2)
+    assert len(results["warnings"]) == 6
+    shuffled = [one for one in results["comparisons"] if one["control"] == "shuffled_images"]
+    assert [(one["interval"], one["p_value"]) for one in shuffled] == [([0, 0], 1)] * 3
+
+
+def test_an_rl_stage_that_ends_below_its_start_at_a_corner_is_warned_of(scorer):
+    blind = CORPUS[:1] * 40
+    equal = {"bleu1": 0.5, "f1": 0.5}
+    mle = sweep(scorer, [*CORNERS, equal], list(zip(blind, CORPUS, CORPUS, strict=True)))
+    results = judged(scorer, [blind, blind], CORNERS, mle)
+    assert [(one["score"], one["lead"]) for one in results["paired"]] == [
+        ("bleu1", 0),
+        ("f1", -0.4),
+        ("abnormal_f1", -1),
+    ]
+    assert [warning[:20] for warning in results["warnings"] if "MLE" in warning] == ["on f1 the RL stage e"]
 
 
 def test_one_lucky_study_is_a_lead_but_no_win(scorer):

@@ -10,16 +10,18 @@ import pytest
 import torch
 from conftest import ROOT
 from PIL import Image
+from tiny import python
 
 import evaluate
 from mpo import MPO, Config, VisualExtractor
 from rrg.data import synthetic
+from rrg.data.tables import write_csv
 from rrg.errors import log
-from rrg.evaluation import controls, plot
+from rrg.evaluation import checkpoint, controls, drafts, plot
 from rrg.files import sha256
 from rrg.images import Preprocessing
 from rrg.metrics.observations import OBSERVATIONS
-from rrg.text import Vocabulary, tokenize
+from rrg.text import CLEANING, Vocabulary, tokenize
 
 DRAW = plot.pareto_png
 
@@ -107,16 +109,118 @@ def test_a_run_gets_a_grid_controls_and_four_files(data, cli, tmp_path, monkeypa
     (middle,) = cli("--run run --pref 1,1 --out middle --json")["grid"]
     assert results["controls"]["mle"] | {"preference": middle["preference"]} == middle
     assert "on bleu1 the model does not beat a fixed report" in results["warnings"][0]
+    assert [row["preference"] for row in results["controls"]["mle_grid"]] == [
+        row["preference"] for row in results["grid"]
+    ]
+    assert (results["own_data"], results["overlap"], results["as_exported"]) == (True, 0, None)
     assert len(read_csv(out / "reports.csv")) == 6 * 6
     assert Image.open(out / "pareto.png").width > 1000
     assert (out / "notes.txt").read_text() == "mine"
 
 
 def test_saved_reports_score_the_same_as_files(data, cli):
+    make_run(data, cleaning="r2gen-iu")
+    results = cli("--run run --grid 0.5 --out out --json")
+    again = cli("--predictions out/reports.csv --references out/reports.csv --save-labels labels.csv --json")
+    assert [row["preference"] for row in again["grid"]] == ["bleu1=1,f1=0", "bleu1=0.5,f1=0.5", "bleu1=0,f1=1"]
+    for name in ("bleu1", "rouge_l", "f1", "abnormal_f1", "intervals"):
+        assert [row[name] for row in again["grid"]] == [row[name] for row in results["grid"]]
+    labels, reports = (read_csv(data.parent / name) for name in ("labels.csv", "out/reports.csv"))
+    assert [(row["id"], row["preference"]) for row in labels] == [(row["id"], row["preference"]) for row in reports]
+
+
+def test_an_mle_start_with_other_objectives_is_swept_over_its_own(data, cli, tmp_path):
+    make_run(data, objectives=("bleu1", "abnormal_f1"))
+    make_run(data, "other", objectives=("bleu1", "precision", "recall"))
+    shutil.copy("other/rl/initial.safetensors", "run/rl")
+    results = cli("--run run --grid 1 --json")
+    assert results["controls"]["mle_grid"] == cli("--run other/rl/initial.safetensors --grid 1 --json")["grid"]
+    assert [(one["score"], one["control"]) for one in results["paired"]] == [("bleu1", "mle"), ("abnormal_f1", "mle")]
+
+
+def test_a_model_that_may_write_placeholders_is_also_scored_as_exported(data, cli):
+    model = make_run(data, cleaning="r2gen-iu")
+    model.decoder.out.bias.data[model.vocabulary.placeholders()] = 50
+    model.save("run/rl/best.safetensors")
+    results = cli("--run run --grid 1 --json")
+    assert (results["placeholders"], results["as_exported"]["protocol"]) == ("free", "full")
+    assert results["grid"][0]["bleu1"] < 1e-6 < results["as_exported"]["grid"][0]["bleu1"]
+
+
+def test_other_data_keeps_clear_of_the_runs_own_results_and_names_what_was_trained_on(data, cli, tmp_path):
     make_run(data)
-    (row,) = cli("--run run --pref f1=1 --out out --json")["grid"]
-    again = cli("--predictions out/reports.csv --references out/reports.csv --pretokenized --json")
-    assert all(again[name] == row[name] for name in ("bleu1", "rouge_l", "f1", "abnormal_f1", "intervals"))
+    own = cli("--run run --pref 1,0 --json")
+    other = shutil.copytree(data, tmp_path / "other")
+    content = edit_annotation(other, lambda content: content["test"].append(content["train"].pop()))
+    results = cli("--run run --pref 1,0 --data other --json")
+    assert (results["own_data"], results["data"], results["overlap"]) == (False, "other/annotation.json", 1)
+    assert content["test"][-1]["id"] in results["warnings"][0]
+    kept = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/evaluation/*/results.json"))]
+    assert kept == [own, results]
+    shutil.copytree(data, tmp_path / "copy")
+    assert cli("--run run --pref 1,0 --data copy --json")["own_data"]
+
+
+def test_a_model_that_overflows_is_refused(data, cli, tmp_path):
+    model = make_run(data)
+    model.decoder.embed.weight.data.fill_(3e38)
+    model.save("run/rl/best.safetensors")
+    assert "NaN or infinity" in cli("--run run --pref 1,0 --json", fails=True)
+    assert not list(tmp_path.glob("run/**/results.json"))
+
+
+def test_two_runs_are_tested_in_pairs_and_seeds_are_summed_up(data, cli):
+    model = make_run(data)
+    first = cli("--run run --grid 1 --json")
+    torch.nn.init.normal_(model.modulation.weight)
+    model.save("second/rl/best.safetensors")
+    second = cli("--run second --grid 1 --compare run --json")
+    scores = [results["grid"][0]["bleu1"] for results in (first, second)]
+    lead = second["paired"][0]
+    assert (lead["score"], lead["control"], lead["lead"]) == ("bleu1", "run", pytest.approx(scores[1] - scores[0]))
+    assert lead["interval"][0] < lead["lead"] < lead["interval"][1]
+
+    spread = cli("--seeds run second --json")["grid"][0]["bleu1"]
+    assert spread == {"mean": pytest.approx(sum(scores) / 2), "min": min(scores), "max": max(scores)}
+    assert f"({min(scores):.3f} to {max(scores):.3f})" in cli("--seeds run second")
+    assert "same checkpoint" in cli("--seeds run run/rl", fails=True)
+    cli("--run second --pref 1,0")
+    assert "another grid" in cli("--seeds run second", fails=True)
+
+
+def test_an_export_gets_the_evaluation_of_its_checkpoint_without_torch(exported, data, cli, tmp_path):
+    folder, model = exported
+    studies = edit_annotation(data, len)["train"][:8]
+    (data / "images" / studies[0]["image_path"][0]).write_bytes(b"no image")
+    rows = [(study["id"], study["image_path"][0], study["report"], "FM"[n % 2]) for n, study in enumerate(studies)]
+    write_csv(tmp_path / "site.csv", ("Exam", "Scan", "report", "sex"), rows)
+    write_csv(tmp_path / "split.csv", ("Exam", "Scan", "report", "sex", "split"), [(*row, "test") for row in rows])
+    flags = "--id-column Exam --image-column Scan --image-root data/images --by sex --grid 1 --device cpu --json"
+    script = (
+        f"import sys; sys.path.insert(0, {str(ROOT)!r}); import evaluate; evaluate.main(sys.argv[1:]);"
+        "sys.exit(' '.join({'torch', 'transformers', 'onnx', 'safetensors'} & set(sys.modules)) or 0)"
+    )
+    done = python(["-c", script, "--model", str(folder), "--data", "site.csv", *flags.split()], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    assert (results["split"], results["studies"], results["skipped"]) == ("all", 7, 1)
+    assert {name: group["studies"] for name, group in results["by"]["groups"].items()} == {"F": 3, "M": 4}
+    assert len(list(tmp_path.glob("runs/*/evaluation/all-*/index.html"))) == 1
+
+    model.save("checkpoint/rl/best.safetensors")
+    expected = cli(f"--run checkpoint --data split.csv {flags}")
+    assert results.keys() == expected.keys()
+    for ours, theirs in [(results, expected), (results["by"]["groups"]["F"], expected["by"]["groups"]["F"])]:
+        assert [row["bleu1"] for row in ours["grid"]] == pytest.approx([row["bleu1"] for row in theirs["grid"]])
+
+
+def test_a_findings_head_is_scored_and_its_calibration_is_on_the_page(data, cli, tmp_path):
+    make_run(data, findings=True)
+    tables = cli("--run run --grid 1 --split train --out out")
+    findings = json.loads((tmp_path / "out/results.json").read_text())["findings"]
+    assert findings["mean_auc"] == 0.5  # an untrained head says the same of every image
+    assert len(findings["prompts"]) == 2 and "Reports against their prompts" in tables
+    assert "Observed against predicted" in (tmp_path / "out/index.html").read_text()
 
 
 def test_each_image_meets_the_backbone_once_however_the_grid_is_cut(data, cli, tmp_path, monkeypatch):
@@ -125,8 +229,8 @@ def test_each_image_meets_the_backbone_once_however_the_grid_is_cut(data, cli, t
     monkeypatch.setattr(VisualExtractor, "forward", lambda self, x: seen.append(len(x)) or forward(self, x))
     tables = cli("--run run --grid 0.5 --out whole")
     assert all(part in tables for part in ("labeler rules", "0.5, 0, 0.5", "MLE checkpoint", "hypervolume"))
-    monkeypatch.setitem(evaluate.BEAMS_AT_ONCE, "cpu", 12)
-    monkeypatch.setattr(evaluate, "IMAGES_AT_ONCE", 4)
+    monkeypatch.setitem(checkpoint.BEAMS_AT_ONCE, "cpu", 12)
+    monkeypatch.setattr(drafts, "IMAGES_AT_ONCE", 4)
     cli("--run run --grid 0.5 --out cut --device cpu")
     assert seen == [6, 4, 2]
     assert read_csv(tmp_path / "whole/reports.csv") == read_csv(tmp_path / "cut/reports.csv")
@@ -182,8 +286,9 @@ def test_unreadable_studies_are_counted(data, cli):
     make_run(data)
     images = [data / "images" / study["image_path"][0] for study in edit_annotation(data, len)["test"]]
     images[2].write_bytes(b"no image")
+    images[3].unlink()
     results = cli("--run run --pref 1,0 --json")
-    assert (results["studies"], results["skipped"]) == (5, 1)
+    assert (results["studies"], results["skipped"]) == (4, 2)
     for image in images[1:]:
         image.write_bytes(b"")
     assert "fewer than two studies" in cli("--run run", fails=True)
@@ -206,7 +311,8 @@ def test_own_rewards_and_radcliq_are_scored(data, cli, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("objectives", "panels"), [("bleu1", 1), ("bleu1,rouge_l,f1", 4), ("bleu1,bleu4,f1,recall", 4)]
+    ("objectives", "panels"),
+    [("bleu1", 1), ("bleu1,abnormal_f1", 1), ("bleu1,rouge_l,f1", 4), ("bleu1,bleu4,f1,recall", 4)],
 )
 def test_the_plot_shows_every_point_and_labels_the_corners(data, cli, objectives, panels):
     make_run(data, objectives=tuple(objectives.split(",")))
@@ -293,6 +399,13 @@ def test_mistakes_about_a_run_get_one_line(data, cli, tmp_path):
         ("--run r --grid 0.5 --pref 1,0", "--pref does not go with --grid"),
         ("--predictions a --references b --protocol field", "--protocol does not go with --predictions"),
         ("--predictions a --references b --text r2gen-iu --pretokenized", "does not go with --text"),
+        ("--model m", "--model needs --data"),
+        ("--run r --model m", "--model does not go with --run"),
+        ("--run r other", "an argument without a flag does not go with --run"),
+        ("--run r --split all", "is for --model"),
+        ("--seeds", "needs evaluated runs"),
+        ("--seeds a --beam 2", "--beam does not go with --seeds"),
+        ("--predictions a --references b --by sex", "--by does not go with --predictions"),
         ("--run r --split dev", "--split"),
         ("--run r --beam 0", "--beam"),
     ],
@@ -312,7 +425,7 @@ def files(tmp_path, monkeypatch):
 def test_files_are_cleaned_unless_pretokenized(cli, files):
     cleaned, raw = cli(f"{files} --json"), cli(f"{files} --json --pretokenized")
     assert (cleaned["studies"], cleaned["protocol"], cleaned["labeler"]) == (3, "full", "rules")
-    assert (cleaned["cleaning"], raw["cleaning"]) == ("clinical", "none")
+    assert (cleaned["cleaning"], raw["cleaning"]) == (CLEANING, "none")
     assert cleaned["rouge_l"] > 1 / 3 and raw["rouge_l"] == 0
     assert cli(f"{files} --json --text r2gen-iu")["cleaning"] == "r2gen-iu"
     assert "macro over 5" in cli(files)
@@ -321,10 +434,22 @@ def test_files_are_cleaned_unless_pretokenized(cli, files):
 def test_labels_are_saved_in_order_from_the_whole_text(cli, files, tmp_path):
     assert cli(f"{files} --save-labels labels.csv --uncertain positive --json")["abnormal_f1"] == 2 / 3
     labels = read_csv(tmp_path / "labels.csv")
-    assert tuple(labels[0]) == OBSERVATIONS
+    assert tuple(labels[0]) == (*OBSERVATIONS, "id")
     cells = [(row["Pneumothorax"], row["Edema"], row["No Finding"]) for row in labels]
     assert cells == [("0", "", "1"), ("", "", "1"), ("", "-1", "")]
     assert "would overwrite" in cli(f"{files} --save-labels true.txt", fails=True)
+
+
+def test_two_files_are_tested_in_pairs_whatever_their_order(cli, files, tmp_path):
+    true = [(f"s{n}", "Cardiomegaly." if n % 2 else "Small pleural effusion.") for n in range(40)]
+    worse = [(key, "The lungs are clear." if n < 10 else text) for n, (key, text) in enumerate(true)]
+    better = [(key, text.lower()) for key, text in true]
+    for name, rows in {"true": true, "better": better, "worse": worse[::-1]}.items():
+        write_csv(tmp_path / f"{name}.csv", ("id", "report"), rows)
+    both = "--predictions better.csv --references true.csv --compare worse.csv"
+    lead = next(one for one in cli(f"{both} --json")["paired"] if one["score"] == "f1")
+    assert (lead["lead"], lead["p_value"], lead["beaten"]) == (0.25, 2 / 1001, True)
+    assert "Lead over other files" in cli(both)
 
 
 def test_meteor_runs_only_on_request_and_not_for_shuffles(data, cli, files, monkeypatch):

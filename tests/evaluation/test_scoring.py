@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from rrg.errors import UserError
 from rrg.evaluation.scoring import Method, Scorer, Text, average
 from rrg.rules import RuleLabeler
 
@@ -44,6 +45,26 @@ def test_signs_of_collapse():
     assert row["abnormal_as_normal"] == 2 / 3
 
 
+@pytest.mark.parametrize(
+    ("report", "sign"),
+    [
+        ("no effusion or effusion or effusion .", "loops"),
+        ("nodular opacity . the lungs are clear .", "contradictions"),
+        ("cardiomegaly . the cardiac silhouette is normal in size .", "contradictions"),
+        ("right basilar opacity .", "unsupported_sides"),
+        ("left upper lobe opacity .", "unsupported_lobes"),
+    ],
+)
+def test_flaws_and_unsupported_places_are_shares_of_the_reports(report, sign):
+    true = "left lower lobe opacity ."
+    assert scorer(*[true] * 4)(reports(report, true, true, true)).row[sign] == 0.25
+
+
+def test_a_metric_that_gives_nan_is_refused():
+    with pytest.raises(UserError, match="radcliq is NaN"):
+        scorer(HEART, extras=[lambda made, true: {"radcliq": np.array([np.nan])}])(reports(HEART))
+
+
 def test_empty_reports_and_no_abnormal_study_give_valid_json():
     row = json.loads(json.dumps(scorer("", NORMAL)(reports("", "")).row, allow_nan=False))
     assert (row["bleu1"], row["abnormal_f1"], row["abnormal_as_normal"]) == (0, 0, None)
@@ -65,6 +86,8 @@ def test_the_labeler_sees_each_text_once():
 def test_average_reaches_nested_scores_and_keeps_counts_whole():
     score = scorer(HEART, NORMAL)
     row = average([score(reports(HEART, NORMAL)), score(reports(NORMAL, HEART))]).row
-    assert row["observations"]["Cardiomegaly"] == {"precision": 0.5, "recall": 0.5, "f1": 0.5, "support": 1}
+    heart = row["observations"]["Cardiomegaly"]
+    assert [heart[key] for key in ("precision", "specificity", "support")] == [0.5, 0.5, 1]
+    assert row["observations"]["Edema"]["sensitivity"] is None
     assert row["intervals"]["f1"] == [0.5, 0.5]
     assert type(row["distinct_reports"]) is int

@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy.stats import binomtest
 
 from rrg.errors import UserError
-from rrg.metrics.clinical import clinical_scores, example_scores, micro_f1, per_observation, positives
+from rrg.metrics.clinical import clinical_scores, example_scores, micro_f1, per_observation, positives, wilson
 from rrg.metrics.observations import BLANK, NEGATIVE, POSITIVE, UNCERTAIN
 
 
@@ -51,9 +52,19 @@ def test_every_averaging_on_a_worked_example():
 
 
 def test_per_observation():
-    rows = per_observation(PREDICTED, TRUE)
-    assert rows["Cardiomegaly"] == pytest.approx({"precision": 0.5, "recall": 1, "f1": 2 / 3, "support": 1})
-    assert rows["Fracture"] == {"precision": 0, "recall": 0, "f1": 0, "support": 0}
+    rows, keys = (
+        per_observation(PREDICTED, TRUE),
+        ("precision", "recall", "f1", "support", "sensitivity", "specificity"),
+    )
+    assert [rows["Cardiomegaly"][key] for key in keys] == pytest.approx([0.5, 1, 2 / 3, 1, 1, 2 / 3])
+    assert [rows["Fracture"][key] for key in keys] == [0, 0, 0, 0, None, 1]
+    assert rows["Fracture"]["intervals"]["sensitivity"] is None
+
+
+@given(arrays(bool, st.integers(1, 40)))
+def test_the_interval_of_a_share_equals_scipys(cases):
+    expected = binomtest(int(cases.sum()), len(cases)).proportion_ci(method="wilson")
+    assert wilson(cases) == pytest.approx(list(expected), abs=1e-6)
 
 
 def test_statuses_are_not_mistaken_for_booleans():

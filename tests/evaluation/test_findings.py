@@ -1,0 +1,59 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from scipy.stats import mannwhitneyu
+
+from rrg.evaluation.drafts import Draft
+from rrg.evaluation.findings import auc, calibration, seeing
+from rrg.evaluation.scoring import Method, Scorer, Text
+from rrg.rules import RuleLabeler
+
+NORMAL, HEART, EDEMA = (Text.of_text(text, "none") for text in ("the lungs are clear .", "cardiomegaly .", "edema ."))
+
+
+@given(arrays(int, (3, 12), elements=st.integers(0, 3), fill=st.nothing()))
+def test_the_auc_of_a_resample_is_that_of_its_studies_with_ties(columns):
+    predicted, true, times = columns[0], columns[1] > 1, columns[2]
+    positive, negative = (predicted[side].repeat(times[side]) for side in (true, ~true))
+    assume(len(positive) and len(negative))
+    expected = mannwhitneyu(positive, negative, method="asymptotic").statistic / len(positive) / len(negative)
+    assert auc(predicted, true, times[None].astype("u1")).item() == pytest.approx(expected)
+
+
+def test_calibration_shows_an_overconfident_head_and_never_splits_a_tie():
+    rng = np.random.default_rng(0)
+    predicted = rng.random(20_000)
+    bins = calibration(predicted, rng.random(20_000) < predicted / 2)
+    assert [one["studies"] for one in bins] == [4000] * 5
+    assert [one["observed"] for one in bins] == pytest.approx([one["predicted"] / 2 for one in bins], abs=0.02)
+    assert calibration(np.full(8, 0.5), np.arange(8) < 2) == [{"predicted": 0.5, "observed": 0.25, "studies": 8}]
+
+
+def test_a_worked_example():
+    def draft(report, heart, edema, unfamiliar=False):
+        probabilities = np.zeros(13)
+        probabilities[[1, 4]] = heart, edema
+        return Draft([NORMAL, report], probabilities, unfamiliar, np.array([probabilities > 1, probabilities > 0.5]))
+
+    drafts = [draft(HEART, 0.9, 0.6), draft(NORMAL, 0.3, 0.1), draft(EDEMA, 0.4, 0.2), draft(HEART, 0.1, 0.3, True)]
+    scorer = Scorer([HEART, HEART, EDEMA, NORMAL], Method(RuleLabeler()))
+    found = json.loads(json.dumps(seeing(drafts, [{"f1": 0}, {"f1": 1}], scorer), allow_nan=False))
+    findings = found["findings"]
+    areas = [findings["observations"][name]["auc"] for name in ("Cardiomegaly", "Edema", "Fracture")]
+    assert areas == [3 / 4, 1 / 3, None]
+    low, high = findings["mean_auc_interval"]
+    assert low < findings["mean_auc"] == pytest.approx((3 / 4 + 1 / 3) / 2) and high == 1
+    shares = [(row["prompted_stated"], row["stated_unprompted"]) for row in findings["prompts"]]
+    assert shares == [(None, None), (1 / 2, 2 / 3)]
+    assert found["unfamiliar"] == 1 / 4
+
+
+def test_what_a_model_lacks_or_the_studies_cannot_show_is_none():
+    scorer = Scorer([NORMAL] * 2, Method(RuleLabeler()))
+    assert seeing([Draft([NORMAL])] * 2, [{"f1": 1}], scorer) == {"findings": None, "unfamiliar": None}
+    findings = seeing([Draft([NORMAL], [0.1] * 13)] * 2, [{"f1": 1}], scorer)["findings"]
+    assert findings["mean_auc"] is findings["prompts"] is None
