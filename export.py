@@ -1,6 +1,6 @@
 """Export a trained model to ONNX, and refuse to leave one that differs from PyTorch.
 
-    python export.py --run runs/mimic
+    python export.py --run runs/mimic --findings
     python export.py --run runs/mimic --out model-int8 --precision int8
 
 docs/export.md is the contract of what is written. The shapes are those of mpo.py.
@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 from rrg.cli import PATH, Command, beam_option
+from rrg.data.naming import Naming, naming_options
 
 
 @click.command(cls=Command)
@@ -20,20 +21,26 @@ from rrg.cli import PATH, Command, beam_option
     "--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", help="fp16 for GPUs, int8 for CPUs."
 )
 @click.option("--data", type=PATH, help="int8: the images to calibrate and compare on.  [default: the run's]")
+@naming_options
+@click.option("--allow-loss", is_flag=True, help="int8: export even if it loses more than 0.02 on validation.")
+@click.option("--findings", is_flag=True, help="The graphs also give the findings' probabilities and unfamiliarity.")
 @beam_option
-def main(run: Path, out: Path, precision: str, data: Path | None, beam: int) -> None:
+def main(
+    run: Path, out: Path, precision: str, data: Path | None, naming: Naming, allow_loss: bool, findings: bool, beam: int
+) -> None:
     """Write the encoder, the decoder step, and one self-contained graph with a search of width --beam."""
     checkpoint = find_checkpoint(run)
     model = MPO.load(checkpoint)
-    description = describe(model, checkpoint, precision, beam)
+    description = describe(model, checkpoint, precision, beam, findings)
     exported.check_replaceable(out, description.synthetic)
-    calibration, validation = real_images(model, data) if precision == "int8" else (None, None)
-    export(model, description, out, calibration, validation, find_scores(checkpoint))
+    calibration, validation = real_images(model, checkpoint, data, naming) if precision == "int8" else (None, None)
+    export(model, description, out, calibration, validation, find_scores(checkpoint), allow_loss)
     log.info("wrote %s to %s", description.id, out)
 
 
 main.check_arguments()  # answers --help before PyTorch is imported
 
+import copy
 import logging
 import random
 import warnings
@@ -43,47 +50,62 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from numpy.typing import ArrayLike
+from onnx import compose, helper
 from torch import Tensor, nn
 
 import mpo
 from mpo import MPO, Cache, Condition, Config, Memory
 from rrg.data import synthetic
-from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, pixel_reader
+from rrg.data.runs import load_run_dataset
 from rrg.errors import UserError, log
 from rrg.exporting.card import find_scores, model_card
-from rrg.exporting.precision import agreement, to_fp16, to_int8
+from rrg.exporting.checks import Lockstep, check_int8, write_test_case
+from rrg.exporting.precision import to_fp16, to_int8
+from rrg.exporting.preprocess_graph import preprocess_graph
 from rrg.exporting.search_graph import with_search
 from rrg.files import atomic_folder, sha256, write_bytes, write_json, write_text
+from rrg.metrics.observations import NO_FINDING, OBSERVATIONS
 from rrg.preference import uniform
 from rrg.runtime import exported, runner
-from rrg.runtime.exported import Description
-from rrg.search import Stepper, beam_search
-from rrg.text import END, readable
+from rrg.runtime.exported import FINDINGS_OUTPUTS, Description
+from rrg.search import beam_search
+from rrg.text import PRIOR_STUDY, readable
 from rrg.training.run_folder import find_checkpoint
-from rrg.views import read_views
 
 OPSET = 18
-TOLERANCE = {"fp32": 2e-3, "fp16": 0.25}  # on a likely token's log-probability; int8 is judged by its reports
+TOLERANCE = {"fp32": 2e-3, "fp16": 0.25}  # on a likely token's log-probability; int8 is judged on validation
+FINDINGS_TOLERANCE = {"fp32": 2e-3, "fp16": 0.02}  # on a probability, and on the unfamiliarity relative to its size
 CALIBRATION_STUDIES, VALIDATION_STUDIES = 64, 500
 
 
-class EncoderGraph(nn.Module):
-    """pixels [B, V, size, size] and preference [B, P, M] to the condition and each layer's keys and values."""
-
+class Graph(nn.Module):
     def __init__(self, model: MPO) -> None:
         super().__init__()
         self.model = model
 
+
+class EncoderGraph(Graph):
+    """pixels [B, V, size, size] and preference [B, P, M] to the condition, keys and values, and the patch features."""
+
     def forward(self, pixels: Tensor, preference: Tensor) -> tuple[Tensor, ...]:
-        keys, values, condition = self.model.encode(self.model.features(pixels), preference)
-        return torch.stack(condition, dim=2), *chain(*zip(keys, values, strict=True))
+        features = self.model.features(pixels)
+        keys, values, condition = self.model.encode(features, preference)
+        return torch.stack(condition, dim=2), *chain(*zip(keys, values, strict=True)), features
 
 
-class DecoderGraph(EncoderGraph):
+class FindingsGraph(Graph):
+    """Patch features to FINDINGS_OUTPUTS. It is traced apart, so that it stays fp32 in every precision."""
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        return self.model.findings.probabilities(features), self.model.familiarity(features)
+
+
+class DecoderGraph(Graph):
     """One cached step: the last tokens and their parent rows to the best candidates and the next cache."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, tokens: Tensor, parents: Tensor, condition: Tensor, cross: list[Tensor], past: list[Tensor]
     ) -> tuple[Tensor, ...]:
         memory = Memory(cross[::2], cross[1::2], Condition(*condition.unbind(2)))
@@ -104,10 +126,10 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         (pixels, preference),
         ({0: "batch"}, {0: "batch", 1: "preferences"}),
         ["pixels", "preference"],
-        ["condition", *cross_names],
+        ["condition", *cross_names, "features"],
     )
 
-    condition, *cross = EncoderGraph(model)(pixels, preference)
+    condition, *cross, _ = EncoderGraph(model)(pixels, preference)
     tokens, parents = torch.zeros(30, dtype=torch.int64), torch.zeros(30, dtype=torch.int64)
     past = [torch.zeros(7, config.heads, 11, config.width // config.heads) for _ in past_names]
     cross = [tensor[:2].clone() for tensor in cross]  # some fusions give as many as `condition` has
@@ -120,6 +142,25 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         ["log_probs", "candidates", *(f"present_{part}" for part in parts)],
     )
     return encoder, decoder
+
+
+def trace_findings(model: MPO, pixels: np.ndarray) -> onnx.ModelProto:
+    features = model.features(torch.from_numpy(pixels))
+    return trace(FindingsGraph(model), (features,), ({0: "batch"},), ["features"], list(FINDINGS_OUTPUTS))
+
+
+def with_findings(encoder: onnx.ModelProto, findings: onnx.ModelProto | None) -> onnx.ModelProto:
+    """The encoder as it is written. Its output `features` goes, and the outputs of `findings` take that place."""
+    encoder = copy.deepcopy(encoder)
+    graph = encoder.graph
+    graph.output.pop()
+    if findings:
+        head = compose.add_prefix_graph(findings.graph, "f_")
+        graph.node.extend([helper.make_node("Identity", ["features"], ["f_features"]), *head.node])
+        graph.node.extend(helper.make_node("Identity", [f"f_{name}"], [name]) for name in FINDINGS_OUTPUTS)
+        graph.initializer.extend(head.initializer)
+        graph.output.extend(findings.graph.output)
+    return encoder
 
 
 def trace(
@@ -145,26 +186,6 @@ def trace(
     return proto
 
 
-class Lockstep:
-    """Two decoders in one search, with their largest difference. Both are fed the first one's choice of tokens."""
-
-    def __init__(self, expected: Stepper, actual: Stepper) -> None:
-        self.expected, self.actual, self.difference = expected, actual, 0.0
-
-    def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (log_probs, ids), (other_log_probs, other_ids) = (s.step(tokens, parents) for s in (self.expected, self.actual))
-        # A token that is missing from the other's candidates is at best as likely as the last of them.
-        matches = ids[:, :, None] == other_ids[:, None, :]
-        others = np.where(matches, other_log_probs[:, None, :], other_log_probs[:, None, -1:]).max(axis=2)
-        differences = np.nan_to_num(np.abs(log_probs - others), nan=np.inf)
-        self.difference = max(self.difference, float(differences.max(where=log_probs > -10, initial=0)))
-        return log_probs, ids
-
-    def keep(self, images: np.ndarray) -> None:
-        self.expected.keep(images)
-        self.actual.keep(images)
-
-
 def drawn_studies(count: int, config: Config) -> np.ndarray:
     """Pixels to check on, so that an export needs no data set."""
     size, rng = config.preprocessing.size, random.Random(1)
@@ -175,38 +196,31 @@ def drawn_studies(count: int, config: Config) -> np.ndarray:
 def check_against_pytorch(model: MPO, graphs: runner.Runner, pixels: np.ndarray, precision: str, beam: int) -> float:
     """Compare whole searches: one study at equal weights, then all of them at every corner."""
     count = len(model.config.objectives)
-    largest = 0.0
+    differences = []
     for studies, weights in ((pixels[:1], np.array([uniform(count)])), (pixels, np.eye(count))):
         both = Lockstep(
             mpo.Stepper(model, torch.from_numpy(studies), weights.tolist()), runner.Stepper(graphs, studies, weights)
         )
         beam_search(both, len(studies), len(weights), beam, model.config.max_length)
-        largest = max(largest, both.difference)
-    if largest > TOLERANCE[precision]:
+        differences.append(both.difference)
+    return within(TOLERANCE, precision, differences, "a log-probability")
+
+
+def check_findings(model: MPO, graphs: runner.Runner, pixels: np.ndarray, precision: str) -> float:
+    expected = np.column_stack(FindingsGraph(model)(model.features(torch.from_numpy(pixels))))
+    found = np.column_stack(runner.Stepper(graphs, pixels, np.eye(len(model.config.objectives))).findings)
+    differences = np.abs(found - expected) / np.maximum(expected, 1)
+    return within(FINDINGS_TOLERANCE, precision, differences, "a finding's probability or the unfamiliarity")
+
+
+def within(tolerance: dict[str, float], precision: str, differences: ArrayLike, what: str) -> float:
+    largest = float(np.max(differences))
+    if not largest <= tolerance[precision]:  # NaN fails too
         raise UserError(
-            f"the {precision} graphs differ from PyTorch by {largest:.2g} in a log-probability, more than "
-            f"{TOLERANCE[precision]}, so nothing was written; try --precision fp32 or another onnxruntime"
+            f"the {precision} graphs differ from PyTorch by {largest:.2g} in {what}, more than "
+            f"{tolerance[precision]}, so nothing was written; try --precision fp32 or another onnxruntime"
         )
     return largest
-
-
-def write_test_case(model: MPO, folder: Path, graphs: runner.Runner, description: Description) -> None:
-    """A drawn chest and its report, which must be the same from the two graphs and from the whole one."""
-    whole = runner.open_session(folder / exported.WHOLE, "cpu")
-    views = [folder / exported.TEST_IMAGE] * description.views
-    weights = np.array([uniform(len(description.objectives))], np.float32)
-    for seed in range(1 if description.precision == "fp32" else 5):  # coarse rounding can tip a near tie
-        synthetic.draw([synthetic.Finding("effusion", "left", 0.8)], 320, random.Random(seed)).save(views[0])
-        pixels = read_views(views, description.views, description.preprocessing).pixels[None]
-        ((found,),) = graphs.generate(pixels, weights, description.beam, description.max_length)
-        (tokens,), _ = whole.run(None, {"pixels": pixels, "preference": weights})
-        if tuple(tokens[tokens != END]) == found.ids:
-            break
-    else:
-        raise UserError(f"{exported.WHOLE} and the two graphs write different reports, so nothing was written")
-    write_bytes(folder / exported.TEST_PIXELS, pixels.tobytes())
-    expected = {"preference": weights[0].tolist(), "tokens": found.ids, "score": found.score}
-    write_json(folder / exported.TEST_EXPECTED, expected | {"report": readable(model.vocabulary.decode(found.ids))})
 
 
 @torch.no_grad()
@@ -217,55 +231,68 @@ def export(
     calibration: np.ndarray | None = None,
     validation: Loader | None = None,
     scores: dict[str, Any] | None = None,
+    allow_loss: bool = False,
 ) -> None:
     """`out` changes only once everything is written and checked."""
     model.eval().bar_placeholders()
-    precision, probes = description.precision, drawn_studies(3, model.config)
+    probes, checks = drawn_studies(3, model.config), {}
+    log.info("tracing the graphs")
+    encoder, decoder = trace_graphs(model)
+    findings = trace_findings(model, probes) if description.observations else None
 
     with atomic_folder(out) as folder:
 
-        def opened(encoder: onnx.ModelProto, decoder: onnx.ModelProto) -> runner.Runner:
-            write_bytes(folder / exported.ENCODER, encoder.SerializeToString())
+        def written(encoder: onnx.ModelProto, decoder: onnx.ModelProto) -> runner.Runner:
+            write_bytes(folder / exported.ENCODER, with_findings(encoder, findings).SerializeToString())
             write_bytes(folder / exported.DECODER, decoder.SerializeToString())
             return runner.Runner(folder, "cpu")
 
-        log.info("tracing the graphs")
-        encoder, decoder = trace_graphs(model)
-        graphs = opened(encoder, decoder)
-        difference = check_against_pytorch(model, graphs, probes, "fp32", description.beam)
-        checks = {"fp32 against PyTorch, largest difference of a log-probability": difference}
-        if precision == "fp16":
+        def compare(graphs: runner.Runner, precision: str) -> None:
+            name = f"{precision} against PyTorch, largest difference of"
+            difference = check_against_pytorch(model, graphs, probes, precision, description.beam)
+            checks[f"{name} a log-probability"] = difference
+            if findings:
+                checks[f"{name} a finding or the unfamiliarity"] = check_findings(model, graphs, probes, precision)
+
+        graphs = written(encoder, decoder)
+        compare(graphs, "fp32")
+        if description.precision == "fp16":
             encoder, decoder = to_fp16(encoder), to_fp16(decoder)
-            graphs = opened(encoder, decoder)
-            difference = check_against_pytorch(model, graphs, probes, "fp16", description.beam)
-            checks["fp16 against PyTorch, the same"] = difference
-        elif precision == "int8":
+            graphs = written(encoder, decoder)
+            compare(graphs, "fp16")
+        elif description.precision == "int8":
             assert calibration is not None
             log.info("calibrating on %d training studies", len(calibration))
             encoder, decoder = to_int8(encoder, decoder, calibration, len(description.objectives))
-            exact, graphs = graphs, opened(encoder, decoder)
+            exact, graphs = graphs, written(encoder, decoder)
             if validation:
-                checks |= agreement(exact, graphs, validation, description, model.config.cleaning)
+                checks |= check_int8(exact, graphs, validation, description, allow_loss)
         for name, value in checks.items():
             log.info("%s: %.4g", name, value)
 
-        write_bytes(folder / exported.WHOLE, with_search(encoder, decoder, description).SerializeToString())
-        write_test_case(model, folder, graphs, description)
+        whole = with_search(with_findings(encoder, findings), decoder, description)
+        write_bytes(folder / exported.WHOLE, whole.SerializeToString())
+        write_bytes(folder / exported.PREPROCESS, preprocess_graph(description.preprocessing).SerializeToString())
+        write_test_case(folder, graphs, description)
         write_json(folder / exported.DESCRIPTION, description.to_json())
         write_text(folder / exported.CARD, model_card(description, checks, scores))
         exported.write_checksums(folder)
 
 
-def describe(model: MPO, checkpoint: Path, precision: str, beam: int) -> Description:
+def describe(model: MPO, checkpoint: Path, precision: str, beam: int, findings: bool = False) -> Description:
     config, origin = model.config, model.origin
     if "settings" not in origin:
         raise UserError(f"{checkpoint} does not say how it was trained; export a checkpoint of train.py")
     if beam > len(model.vocabulary):
         raise UserError(f"--beam {beam} is more than the model's {len(model.vocabulary)} tokens; use a smaller one")
+    if findings and not (config.findings and config.familiarity):
+        lack = "has no measure of familiarity" if config.findings else "has no findings head"
+        raise UserError(f"{checkpoint} {lack}; export without --findings, or train again with the default recipe")
     training = {name: origin["settings"][name] for name in ("dataset", "stage", "recipe", "labeler", "backbone")}
     training |= {name: origin[name] for name in ("weights", "layout", "studies")}
     training |= {"backbone": Path(training["backbone"]).name, "cleaning": config.cleaning}
     training["checkpoint_sha256"] = digest = sha256(checkpoint)
+    training["sections"] = origin["settings"]["sections"]
     return Description(
         id=f"mpo-{training['dataset']}-{training['stage']}-{digest[:8]}-{precision}",
         precision=precision,
@@ -277,14 +304,17 @@ def describe(model: MPO, checkpoint: Path, precision: str, beam: int) -> Descrip
         synthetic=origin["layout"] == "synthetic",
         training=training,
         vocabulary=config.vocabulary,
+        observations=OBSERVATIONS[:NO_FINDING] if findings else (),
+        unfamiliarity_limit=1.0 if findings else None,
+        spelling=tuple(readable(["X", token]).removeprefix("X") for token in config.vocabulary),
+        prior_study=PRIOR_STUDY.pattern,
     )
 
 
-def real_images(model: MPO, data: Path | None) -> tuple[np.ndarray, Loader]:
+def real_images(model: MPO, checkpoint: Path, data: Path | None, naming: Naming) -> tuple[np.ndarray, Loader]:
     """For int8: the pixels of some training studies, and a loader of some validation studies."""
-    settings, config = model.origin["settings"], model.config
-    source = data or Path(settings["data"])
-    splits = load_dataset(settings["dataset"], source, views=config.views, sections=settings["sections"]).splits
+    config = model.config
+    splits = load_run_dataset(model.origin["settings"] | {"views": config.views}, checkpoint, data, naming).splits
 
     def some(split: str, count: int) -> Loader:
         studies = random.Random(0).sample(splits[split], min(count, len(splits[split])))

@@ -18,11 +18,23 @@ from rrg.runtime.runner import CPU, ort
 PASSING = ("Relu", "Add", "MaxPool")
 
 
+def plain_convolutions(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Those over an image, with stored weights, that read all channels. Others are left as they are, in fp32."""
+    ranks = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    return [
+        node
+        for node in graph.node
+        if node.op_type == "Conv"
+        and [ranks.get(name) for name in node.input[1:]] in ([4], [4, 1])  # the filters, and perhaps a bias
+        and all(field.i == 1 for field in node.attribute if field.name == "group")
+    ]
+
+
 def balanced(model: onnx.ModelProto, feeds: Iterable[dict[str, np.ndarray]]) -> onnx.ModelProto:
     """Each channel's range on `feeds` is made equal to the range of the weights that read it."""
     model = copy.deepcopy(model)
     graph = model.graph
-    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    convolutions = plain_convolutions(graph)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     weights = {node.name: [numpy_helper.to_array(constants[name]) for name in node.input[1:]] for node in convolutions}
     peaks = _peaks(model, {node.input[0] for node in convolutions}, feeds)
@@ -51,9 +63,9 @@ def _streams(graph: onnx.GraphProto) -> list[set[str]]:
     """The sets of tensors that share their channels, and that only plain convolutions write and read."""
     streams: dict[str, set[str]] = {}
     exposed = {port.name for port in graph.output}
+    plain = {node.name for node in plain_convolutions(graph)}
     for node in graph.node:
-        plain = node.op_type == "Conv" and all(field.i == 1 for field in node.attribute if field.name == "group")
-        if plain:
+        if node.name in plain:
             streams[node.output[0]] = {node.output[0]}
         elif node.op_type in PASSING and all(name in streams for name in node.input):
             joined = {node.output[0]}.union(*(streams[name] for name in node.input))

@@ -1,26 +1,31 @@
 """The model card of an export."""
 
-import json
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-from rrg.files import sha256
+from rrg.evaluation.results import RESULTS_FORMAT
+from rrg.files import read_versioned_json, sha256
 from rrg.runtime.exported import Description
 
 _DATA_TERMS = {
     "iu": "IU X-Ray (Open-i, U.S. National Library of Medicine) is under CC BY-NC-ND 4.0.",
     "mimic": "MIMIC-CXR is under PhysioNet's credentialed licence, which also governs sharing models trained on it.",
 }
+_SYNTHETIC = "\n**Trained on synthetic drawings: its text means nothing on a real image.**\n"
 _SCORES = ("bleu1", "bleu4", "rouge_l", "f1", "abnormal_f1")
 
 
 def find_scores(checkpoint: Path) -> dict[str, Any] | None:
-    """evaluate.py's saved results for this very checkpoint, those of the test split first."""
-    digest = sha256(checkpoint)
-    for split in ("test", "val"):
-        path = checkpoint.parent.parent / "evaluation" / split / "results.json"
-        if path.is_file() and (results := json.loads(path.read_bytes())).get("checkpoint_sha256") == digest:
-            return results
+    """evaluate.py's saved results for this very checkpoint on the run's own data, those of the test split first."""
+    digest, stage = sha256(checkpoint), checkpoint.resolve().parent
+    for split, folder in product(("test", "val"), (stage.parent, stage)):
+        path = folder / "evaluation" / split / "results.json"
+        results = read_versioned_json(path, RESULTS_FORMAT) if path.is_file() else {}
+        if results.get("checkpoint_sha256") == digest and results.get("own_data", True):
+            if results["cleaning"].startswith("r2gen") and not results.get("as_exported"):
+                continue  # scored only with <unk> free, which the export bars
+            return results | (results.get("as_exported") or {})
     return None
 
 
@@ -31,9 +36,7 @@ def model_card(description: Description, checks: dict[str, float], results: dict
         "",
         "Drafts a chest X-ray report. Research software, not a medical device: its text is an unverified draft for a "
         "radiologist, never a diagnosis.",
-        "\n**Trained on synthetic drawings: its text means nothing on a real image.**\n"
-        if description.synthetic
-        else "",
+        _SYNTHETIC if description.synthetic else "",
         "| | |",
         "|---|---|",
         f"| Data | {training['dataset']} ({training['layout']} layout), {training['studies']:,} training studies |",
@@ -46,7 +49,8 @@ def model_card(description: Description, checks: dict[str, float], results: dict
         "",
         "## Scores",
         "",
-        *(_score_table(results) if results else ["Not evaluated. Run evaluate.py, then export again."]),
+        *(_score_table(results) if results else ["Not evaluated as exported. Run evaluate.py, then export again."]),
+        *(_findings_table(results) if results and description.observations else []),
         "",
         "## Checks at export",
         "",
@@ -67,9 +71,11 @@ def model_card(description: Description, checks: dict[str, float], results: dict
 
 
 def _score_table(results: dict[str, Any]) -> list[str]:
+    data = results.get("data", "data whose name the evaluation did not record")
     lines = [
-        f"The PyTorch checkpoint on {results['studies']:,} studies of the {results['split']} split; "
-        f"protocol {results['protocol']}, labeler {results['labeler']}.",
+        f"The PyTorch checkpoint, with placeholders barred, on {results['studies']:,} studies of {data}, "
+        f"{results['split']} split; protocol {results['protocol']}, labeler {results['labeler']}, "
+        f"beam {results['beam']}.",
         "",
         f"| Preference | {' | '.join(_SCORES)} |",
         "|---" * (1 + len(_SCORES)) + "|",
@@ -78,6 +84,27 @@ def _score_table(results: dict[str, Any]) -> list[str]:
         weights = ", ".join(f"{weight:.2g}" for weight in row["preference"].values())
         lines.append(f"| {weights} | " + " | ".join(f"{row[name]:.3f}" for name in _SCORES) + " |")
     return lines + [f"\nWarning: {warning}" for warning in results["warnings"]]
+
+
+def _findings_table(results: dict[str, Any]) -> list[str]:
+    lines = ["", "## Findings and unfamiliar images", ""]
+    if findings := results.get("findings"):
+        lines += ["On the same studies, against the labels of their reports.", ""]
+        lines += ["| Observation | Studies with it | AUC | 95% interval |", "|---|---|---|---|"]
+        for name, found in findings["observations"].items():
+            lines.append(f"| {name} | {found['support']} | {_figure(found['auc'])} | {_span(found['interval'])} |")
+        lines += [f"| Mean | | {_figure(findings['mean_auc'])} | {_span(findings['mean_auc_interval'])} |", ""]
+    if results.get("unfamiliar") is not None:
+        lines.append(f"False alarms: {results['unfamiliar']:.1%} of these studies are flagged as unfamiliar.")
+    return [*lines, "An image that is not flagged may still be wrong: a mirrored radiograph, for one, looks familiar."]
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _span(interval: list[float] | None) -> str:
+    return " to ".join(map(_figure, interval)) if interval else "-"
 
 
 def _terms(description: Description) -> list[str]:

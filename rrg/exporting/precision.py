@@ -1,4 +1,4 @@
-"""The fp16 and int8 forms of the exported graphs, and how well int8's reports agree with fp32's."""
+"""The fp16 and int8 forms of the exported graphs."""
 
 import logging
 import tempfile
@@ -8,20 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from tqdm import tqdm
+from onnx import helper, numpy_helper
 
-from rrg.data.loader import Loader
-from rrg.errors import log
-from rrg.exporting.balance import PASSING, balanced
-from rrg.metrics.clinical import clinical_scores, positives
-from rrg.metrics.labelers import load_labeler
-from rrg.metrics.overlap import bleu, bleu_counts
-from rrg.preference import grid
-from rrg.runtime.exported import Description
-from rrg.runtime.runner import Runner
-from rrg.text import Vocabulary, tokenize
+from rrg.exporting.balance import PASSING, balanced, plain_convolutions
+from rrg.runtime.runner import CPU, ort
 
-SCORE_TOLERANCE = 0.01
+Feeds = list[dict[str, np.ndarray]]
+
 EXACT_CONVOLUTIONS = 5  # the first ones stay in fp32: their 8-bit activations would lose a radiograph's faint contrasts
 
 
@@ -32,7 +25,9 @@ def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
 
     with _quietly():
         half = convert_float_to_float16(
-            graph, keep_io_types=["preference", "log_probs"], op_block_list=["LogSoftmax", "TopK", "Range", "Resize"]
+            graph,
+            keep_io_types=["preference", "log_probs", "features"],
+            op_block_list=["LogSoftmax", "TopK", "Range", "Resize"],
         )
     OnnxModel(half).topological_sort()
     return half
@@ -42,14 +37,29 @@ def to_int8(
     encoder: onnx.ModelProto, decoder: onnx.ModelProto, pixels: np.ndarray, objectives: int
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """Convolutions get 8-bit activations, calibrated on `pixels`. Linear layers get 8-bit weights."""
-    return _quantize_linear(_quantize_convolutions(encoder, pixels, objectives)), _quantize_linear(decoder)
-
-
-def _quantize_convolutions(encoder: onnx.ModelProto, pixels: np.ndarray, objectives: int) -> onnx.ModelProto:
-    from onnxruntime import quantization as q
-
     preference = np.full((1, 1, objectives), 1 / objectives, np.float32)
     feeds = [{"pixels": study[None], "preference": preference} for study in pixels]
+    exact = _mean_features(encoder, feeds)
+    rounded = _quantize_linear(_quantize_convolutions(encoder, feeds))
+    _shift_features(rounded.graph, exact - _mean_features(rounded, feeds))
+    return rounded, _quantize_linear(decoder)
+
+
+def _mean_features(encoder: onnx.ModelProto, feeds: Feeds) -> np.ndarray:
+    session = ort.InferenceSession(encoder.SerializeToString(), providers=[CPU])
+    return np.mean([session.run(["features"], feed)[0].mean(axis=(0, 1)) for feed in feeds], axis=0)
+
+
+def _shift_features(graph: onnx.GraphProto, shift: np.ndarray) -> None:
+    """Rounded weights move each channel's mean. Left so, ordinary images would be unfamiliar three times as often."""
+    index, last = next((index, node) for index, node in enumerate(graph.node) if "features" in node.output)
+    last.output[0] = "rounded_features"
+    graph.node.insert(index + 1, helper.make_node("Add", ["rounded_features", "feature_shift"], ["features"]))
+    graph.initializer.append(numpy_helper.from_array(shift, "feature_shift"))
+
+
+def _quantize_convolutions(encoder: onnx.ModelProto, feeds: Feeds) -> onnx.ModelProto:
+    from onnxruntime import quantization as q
 
     class Calibration(q.CalibrationDataReader):
         remaining = iter(feeds)
@@ -58,10 +68,10 @@ def _quantize_convolutions(encoder: onnx.ModelProto, pixels: np.ndarray, objecti
             return next(self.remaining, None)
 
     # The CNN is all that the convolutions reach through passing operators.
-    exact = [node.name for node in encoder.graph.node if node.op_type == "Conv"][:EXACT_CONVOLUTIONS]
+    rounded = {node.name for node in plain_convolutions(encoder.graph)[EXACT_CONVOLUTIONS:]}
     cnn, reached = [], set[str]()
     for node in encoder.graph.node:
-        if (node.op_type == "Conv" and node.name not in exact) or (node.op_type in PASSING and reached & {*node.input}):
+        if node.name in rounded or (node.op_type in PASSING and reached & {*node.input}):
             cnn.append(node)
             reached.update(node.output)
     if not cnn:  # a vision Transformer
@@ -103,34 +113,3 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         logging.disable(logging.NOTSET)
-
-
-def agreement(
-    exact: Runner, rounded: Runner, loader: Loader, description: Description, cleaning: str
-) -> dict[str, float]:
-    """Compare the two models' reports on validation studies, pooled over the corners and the middle preferences."""
-    vocabulary, labeler = Vocabulary(description.vocabulary), load_labeler("rules")
-    weights = np.array(grid(len(description.objectives), 0.5))
-    references: list[list[str]] = []
-    reports: dict[str, list[list[str]]] = {"fp32": [], "int8": []}
-    for indices, pixels in tqdm(loader.in_order(1), "comparing", len(loader.studies), leave=False, disable=None):
-        references += [tokenize(loader.studies[index].report, cleaning) for index in indices for _ in weights]
-        for written, graphs in zip(reports.values(), (exact, rounded), strict=True):
-            found = graphs.generate(pixels, weights, description.beam, description.max_length)
-            written += [vocabulary.decode(hypothesis.ids) for row in found for hypothesis in row]
-
-    def findings(texts: list[list[str]]) -> np.ndarray:
-        return positives(labeler([" ".join(tokens) for tokens in texts]))
-
-    same = np.mean([a == b for a, b in zip(*reports.values(), strict=True)])
-    checks = {
-        f"share of int8 reports equal to fp32's, on {len(references) // len(weights)} validation studies": float(same)
-    }
-    for precision, written in reports.items():
-        counts = sum(bleu_counts(*pair, order=1) for pair in zip(written, references, strict=True))
-        checks[f"BLEU-1, {precision}"] = float(bleu(counts)[0])
-        checks[f"F1 (rules), {precision}"] = clinical_scores(findings(written), findings(references))["f1"]
-    for score in ("BLEU-1", "F1 (rules)"):
-        if abs(change := checks[f"{score}, int8"] - checks[f"{score}, fp32"]) > SCORE_TOLERANCE:
-            log.warning("int8 moves %s by %+.3f on validation; prefer --precision fp32 for this model", score, change)
-    return checks

@@ -4,6 +4,9 @@ Pillow resizes 8-bit images in two passes, one for each axis. It rounds its filt
 each pass to whole grey levels. Doubles hold all those sums exactly, so a matrix product gives the same result.
 """
 
+# These functions are translated, not run, and their literals become tensors, which onnxscript's types do not allow for.
+# mypy: ignore-errors
+
 import onnx
 from onnx import TensorProto, inliner
 from onnxscript import DOUBLE, UINT8, script

@@ -9,7 +9,7 @@ from string import Template
 import onnx
 from onnx import compose, helper, parser
 
-from rrg.runtime.exported import Description
+from rrg.runtime.exported import FINDINGS_OUTPUTS, Description
 
 # Before the loop. The encoder's names begin with e_. Every study starts with `beam` rows, and only the first is open.
 _START = Template("""
@@ -109,7 +109,12 @@ def with_search(encoder: onnx.ModelProto, decoder: onnx.ModelProto, description:
     working = ["tokens0", "parents0", "scores0", "history0", *("cache0" for _ in pasts)]
     results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(working)))]
     graph.node.extend(first.node)
-    graph.node.extend(helper.make_node("Identity", [f"e_{x.name}"], [f"d_{x.name}"]) for x in encoder.graph.output)
+    for port in encoder.graph.output:
+        if port.name in FINDINGS_OUTPUTS:
+            graph.node.append(helper.make_node("Identity", [f"e_{port.name}"], [port.name]))
+            graph.output.append(port)
+        else:
+            graph.node.append(helper.make_node("Identity", [f"e_{port.name}"], [f"d_{port.name}"]))
     graph.node.append(helper.make_node("Loop", ["steps", "go", "best0", "best_score0", *working], results, body=body))
     graph.node.append(helper.make_node("Reshape", ["final_score", "flat"], ["score"]))
     graph.initializer.extend(first.initializer)

@@ -14,7 +14,7 @@ EXPORT_FORMAT = 1
 ENCODER, DECODER, WHOLE, PREPROCESS = "encoder.onnx", "decoder.onnx", "report.onnx", "preprocess.onnx"
 DESCRIPTION, CHECKSUMS, CARD = "model.json", "SHA256SUMS", "MODEL_CARD.md"
 TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED = "test_input.png", "test_pixels.bin", "test_expected.json"
-FILES = (ENCODER, DECODER, WHOLE, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED)
+FILES = (ENCODER, DECODER, WHOLE, PREPROCESS, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED)
 FINDINGS_OUTPUTS = ("findings", "unfamiliarity")  # last in the encoder and the whole graph, with --findings
 
 

@@ -96,7 +96,7 @@ class Runner:
         """Each study [B, V, size, size] at each preference [P, M]."""
         preferences = min(len(weights), MAX_ROWS // beam)
         images = MAX_ROWS // beam // preferences
-        readings = []
+        readings: list[Reading] = []
         for first in range(0, len(pixels), images):
             some = pixels[first : first + images]
             found: list[list[Hypothesis]] = [[] for _ in some]

@@ -1,16 +1,18 @@
+import copy
 import errno
 import hashlib
 import json
 import shutil
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from tiny import call, noise, refusal, succeed, tiny_model
 
 import export
-from rrg import Reporter, files
+from rrg import Reporter, UserError, files
+from rrg.metrics.observations import OBSERVATIONS
+from rrg.runtime.exported import read_description
 from rrg.runtime.runner import Runner, open_session
 
 WEIGHTS = np.array([[1, 0], [0.3, 0.7], [0, 1]], np.float32)
@@ -24,7 +26,7 @@ def assert_same_reports(model, folder, studies, weights=WEIGHTS, beam=3):
     assert [h.score for h in found] == pytest.approx([h.score for h in expected], abs=1e-3)
     if beam == 3:
         feeds = {"pixels": pixels.numpy().repeat(len(weights), 0), "preference": np.tile(weights, (studies, 1))}
-        tokens, scores = open_session(folder / "report.onnx", "cpu").run(None, feeds)
+        tokens, scores = open_session(folder / "report.onnx", "cpu").run(["tokens", "score"], feeds)
         assert [tuple(row[row != 0]) for row in tokens] == [h.ids for h in expected]
         assert scores == pytest.approx([h.score for h in expected], abs=1e-3)
     return expected
@@ -65,41 +67,102 @@ def test_checksums_card_and_test_case(exported):
 
 
 @pytest.fixture
-def again(exported, tmp_path, monkeypatch):
-    """Arguments that export over a copy of the good export. Its graphs are reused, as tracing is slow."""
-    folder, _ = exported
+def again(with_findings, traced, tmp_path, monkeypatch):
+    """Arguments that export over a copy of the good export."""
+    folder, _ = with_findings
     shutil.copytree(folder, tmp_path / "model")
-    graphs = [onnx.load(folder / name) for name in ("encoder.onnx", "decoder.onnx")]
-    monkeypatch.setattr(export, "trace_graphs", lambda model: graphs)
+    monkeypatch.setattr(export, "trace_graphs", traced)
     return f"--run {folder.parent}/checkpoint.safetensors --out {tmp_path}/model"
 
 
-def test_fp16_runs_on_the_cpu_with_half_precision_caches(again, tmp_path):
-    succeed(export, f"{again} --precision fp16")
+def assert_same_findings(model, folder, tolerance):
+    """In both graphs the two outputs come last, as float32, and are PyTorch's."""
+    pixels = noise(5, 2)
+    with torch.no_grad():
+        features = model.features(pixels)
+        chances, unfamiliarity = model.findings.probabilities(features).numpy(), model.familiarity(features).numpy()
+    for graph, shape in (("encoder.onnx", (5, 1, 2)), ("report.onnx", (5, 2))):
+        session = open_session(folder / graph, "cpu")
+        assert [port.name for port in session.get_outputs()[-2:]] == ["findings", "unfamiliarity"]
+        *_, first, second = session.run(None, {"pixels": pixels.numpy(), "preference": np.full(shape, 0.5, "f")})
+        assert first.dtype == second.dtype == np.float32
+        np.testing.assert_allclose(first, chances, atol=tolerance)
+        np.testing.assert_allclose(second, unfamiliarity, rtol=tolerance)
+    readings = Runner(folder, "cpu").read(pixels.numpy(), WEIGHTS, 3, 9)
+    np.testing.assert_allclose([reading.findings for reading in readings], chances, atol=tolerance)
+    np.testing.assert_allclose([reading.unfamiliarity for reading in readings], unfamiliarity, rtol=tolerance)
+
+
+def test_findings_are_added_and_change_no_report(with_findings, exported, monkeypatch):
+    folder, model = with_findings
+    monkeypatch.setattr("rrg.runtime.runner.MAX_ROWS", 6)
+    assert_same_findings(model, folder, 1e-4)
+    assert_same_reports(model, folder, 2)
+    description = read_description(folder)
+    assert (description.observations, description.unfamiliarity_limit) == (OBSERVATIONS[:13], 1)
+    (plain,) = Runner(exported[0], "cpu").read(noise(1, 2).numpy(), WEIGHTS, 3, 9)
+    assert plain.findings is plain.unfamiliarity is read_description(exported[0]).unfamiliarity_limit is None
+
+
+@pytest.mark.parametrize(("part", "message"), [("findings", "no findings head"), ("familiarity", "familiarity")])
+def test_findings_are_refused_for_a_checkpoint_without_them(tmp_path, part, message):
+    tiny_model(**{part: False}).save(tmp_path / "checkpoint")
+    assert message in refusal(export, f"--run {tmp_path}/checkpoint --out {tmp_path}/model --findings")
+
+
+def test_fp16_runs_on_the_cpu_with_half_precision_caches(again, tmp_path, with_findings):
+    succeed(export, f"{again} --precision fp16 --findings")
     types = {port.name: port.type for port in Runner(tmp_path / "model", "cpu").decoder.get_outputs()}
     assert (types["present_key_0"], types["log_probs"]) == ("tensor(float16)", "tensor(float)")
+    assert_same_findings(with_findings[1], tmp_path / "model", 0.02)
 
 
-def test_int8_is_calibrated_and_compared_with_fp32(again, tmp_path, drawings, exported):
-    result = succeed(export, f"{again} --precision int8 --data {drawings}")
-    assert (
-        "on 4 validation studies" in result.stderr and "BLEU-1, int8" in (tmp_path / "model/MODEL_CARD.md").read_text()
-    )
-    assert (tmp_path / "model/encoder.onnx").stat().st_size < (exported[0] / "encoder.onnx").stat().st_size / 3
+def test_int8_is_calibrated_and_compared_with_fp32(again, tmp_path, drawings, with_findings):
+    result = succeed(export, f"{again} --precision int8 --data {drawings} --findings --allow-loss")
+    card = (tmp_path / "model/MODEL_CARD.md").read_text()
+    assert "on 4 validation studies" in result.stderr and "BLEU-1, int8" in card and "familiar images, int8" in card
+    assert (tmp_path / "model/encoder.onnx").stat().st_size < (with_findings[0] / "encoder.onnx").stat().st_size / 2.5
+    assert_same_findings(with_findings[1], tmp_path / "model", 0.25)
 
 
-def test_a_graph_that_differs_from_pytorch_is_not_left(again, exported, tmp_path):
-    model = tiny_model(views=2)
+def test_an_int8_export_that_loses_is_not_left(again, with_findings, tmp_path, drawings, monkeypatch):
+    def mute(encoder, decoder, *_):
+        (bias,) = (tensor for tensor in decoder.graph.initializer if tensor.name == "model.decoder.out.bias")
+        bias.raw_data = np.float32(100).tobytes() + bias.raw_data[4:]
+        return encoder, decoder
+
+    monkeypatch.setattr(export, "to_int8", mute)
+    line = refusal(export, f"{again} --precision int8 --data {drawings}")
+    assert "int8 loses" in line and "more than 0.02" in line and "--allow-loss" in line
+    assert folder_hashes(tmp_path / "model") == folder_hashes(with_findings[0])
+    assert "warning: on 4" in succeed(export, f"{again} --precision int8 --data {drawings} --allow-loss").stderr
+    assert "accepted by --allow-loss" in (tmp_path / "model/MODEL_CARD.md").read_text()
+
+
+def test_finite_weights_that_overflow_are_refused(again, talkative, tmp_path):
+    model = copy.deepcopy(talkative)
+    model.decoder.norm.weight.data.fill_(3e38)
+    model.save(tmp_path / "other")
+    assert "checkpoint computes NaN or infinity" in refusal(export, f"{again} --run {tmp_path}/other")
+
+
+def test_a_nan_is_within_no_tolerance():
+    with pytest.raises(UserError, match="by nan"):
+        export.within(export.TOLERANCE, "fp16", [0.0, np.nan, 0.0], "a probability")
+
+
+def test_a_graph_that_differs_from_pytorch_is_not_left(again, talkative, with_findings, tmp_path):
+    model = copy.deepcopy(talkative)
     with torch.no_grad():
         model.fusion.expand.weight *= 1.5
     model.save(tmp_path / "other")
     assert "differ from PyTorch" in refusal(export, f"{again} --run {tmp_path}/other")
-    assert folder_hashes(tmp_path / "model") == folder_hashes(exported[0])
+    assert folder_hashes(tmp_path / "model") == folder_hashes(with_findings[0])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "other"]
 
 
 @pytest.mark.parametrize("writes", range(0, 8, 2))
-def test_a_full_disk_keeps_the_last_export(again, exported, tmp_path, monkeypatch, writes):
+def test_a_full_disk_keeps_the_last_export(again, with_findings, tmp_path, monkeypatch, writes):
     room = list(range(writes))
 
     def flush(path):
@@ -109,11 +172,11 @@ def test_a_full_disk_keeps_the_last_export(again, exported, tmp_path, monkeypatc
 
     monkeypatch.setattr(files, "flush", flush)
     assert "No space left" in refusal(export, f"{again} --beam 2")
-    assert folder_hashes(tmp_path / "model") == folder_hashes(exported[0])
+    assert folder_hashes(tmp_path / "model") == folder_hashes(with_findings[0])
 
 
-def test_a_synthetic_model_replaces_only_a_synthetic_one(again, tmp_path):
-    model = tiny_model(views=2)
+def test_a_synthetic_model_replaces_only_a_synthetic_one(again, talkative, tmp_path):
+    model = copy.deepcopy(talkative)
     model.origin["layout"] = "synthetic"
     model.save(tmp_path / "demo")
     assert "holds a real model" in refusal(export, f"{again} --run {tmp_path}/demo")

@@ -1,0 +1,89 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rrg import UserError
+from rrg.data.loader import Loader
+from rrg.data.studies import Study
+from rrg.exporting.card import find_scores, model_card
+from rrg.exporting.checks import check_int8
+from rrg.files import sha256, write_json
+from rrg.runtime.exported import read_description
+from rrg.runtime.runner import Reading
+from rrg.search import Hypothesis
+
+SOUND = Reading([Hypothesis((6, 7, 8, 2), -1.0, True)] * 3, (0.1,) * 13, 0.9)  # "heart is large ."
+
+
+def int8_check(folder, rounded, studies=2):
+    loader = Loader([Study("s", ("a.png",), "Heart is large.")] * studies, lambda index: np.zeros((2, 64, 64)))
+    exact, other = (SimpleNamespace(read=lambda *_, one=one: [one]) for one in (SOUND, rounded))
+    return check_int8(exact, other, loader, read_description(folder), allow_loss=False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"unfamiliarity": 1.01}, "1.000 in share of familiar images"),
+        ({"findings": (0.1,) * 12 + (0.07,)}, "0.030 in a finding's probability"),
+        ({"hypotheses": [Hypothesis((6, 7, 11, 2), -1.0, True)] * 3}, "0.250 in BLEU-1"),
+    ],
+)
+def test_int8_may_spoil_neither_reports_nor_findings(with_findings, change, message):
+    with pytest.raises(UserError, match=message):
+        int8_check(with_findings[0], replace(SOUND, **change))
+
+
+def test_int8_passes_within_the_margin_but_not_unchecked(with_findings):
+    checks = int8_check(with_findings[0], replace(SOUND, findings=(0.11,) * 13, unfamiliarity=0.95))
+    assert checks["BLEU-1, int8"] == pytest.approx(1)
+    with pytest.raises(UserError, match="none can be read"):
+        int8_check(with_findings[0], SOUND, studies=0)
+
+
+def grid(score):
+    return [{"preference": {"a": 1}} | dict.fromkeys(("bleu1", "bleu4", "rouge_l", "f1", "abnormal_f1"), score)]
+
+
+@pytest.fixture
+def card(with_findings, tmp_path):
+    """The card of a run's checkpoint after an evaluation with these results."""
+    checkpoint = tmp_path / "mle/best.safetensors"
+    checkpoint.parent.mkdir()
+    checkpoint.write_bytes(b"weights")
+
+    def after(folder="evaluation/val", **changes):
+        results = {"format": 1, "checkpoint_sha256": sha256(checkpoint), "data": "site/all.csv", "own_data": True}
+        results |= {"studies": 9, "split": "val", "protocol": "full", "cleaning": "clinical", "labeler": "rules"}
+        results |= {"beam": 3, "grid": grid(0.111), "warnings": []}
+        write_json(tmp_path / folder / "results.json", results | changes)
+        return model_card(read_description(with_findings[0]), {}, find_scores(checkpoint))
+
+    return after
+
+
+@pytest.mark.parametrize("folder", ["evaluation/val", "mle/evaluation/test"])
+def test_the_card_names_the_data_of_its_scores(card, folder):
+    assert "9 studies of site/all.csv" in card(folder) and "0.111" in card(folder)
+
+
+@pytest.mark.parametrize("change", [{"checkpoint_sha256": "0"}, {"own_data": False}, {"cleaning": "r2gen-iu"}])
+def test_the_card_takes_no_scores_of_another_model_or_other_data(card, change):
+    assert "Not evaluated" in card(**change) and "0.111" not in card(**change)
+
+
+def test_the_card_of_an_r2gen_model_has_the_scores_with_placeholders_barred(card):
+    text = card(cleaning="r2gen-iu", protocol="field", as_exported={"protocol": "full", "grid": grid(0.222)})
+    assert "0.222" in text and "protocol full" in text and "0.111" not in text
+
+
+def test_the_card_gives_aucs_and_false_alarms(card):
+    observations = {
+        "Edema": {"auc": 0.75, "interval": [0.6, 0.9], "support": 4},
+        "Fracture": {"auc": None, "interval": None, "support": 0},
+    }
+    findings = {"observations": observations, "mean_auc": 0.75, "mean_auc_interval": [0.6, 0.9]}
+    text = card(findings=findings, unfamiliar=0.0123)
+    assert "| Edema | 4 | 0.750 | 0.600 to 0.900 |" in text and "| Fracture | 0 | - | - |" in text and "1.2%" in text
