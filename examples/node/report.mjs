@@ -1,26 +1,44 @@
-// One call of report.onnx from JavaScript, on the export's own test input.
+// From a study's PNG files to its report, as infer.py writes it. Without a file, the export's own test case is run.
 //
-//   npm install --ignore-scripts && node report.mjs ../../model
-import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
+//   npm install --ignore-scripts
+//   node report.mjs ../../model frontal.png [lateral.png] [--pref 0.5,0.5]... [--json]
+import { readFile } from "node:fs/promises";
 import { join } from "node:path";
+import { parseArgs } from "node:util";
+import { PNG } from "pngjs";
+import { decodePng, Model, NOTICE } from "../host.mjs";
 
 process.env.ORT_DISABLE_TELEMETRY = "1"; // before onnxruntime loads
-const { InferenceSession, Tensor } = await import("onnxruntime-node");
+const ort = await import("onnxruntime-node");
 
-const folder = process.argv[2] ?? "model";
-const read = (name) => readFileSync(join(folder, name));
-const { vocabulary, views, preprocessing } = JSON.parse(read("model.json"));
-const expected = JSON.parse(read("test_expected.json"));
+async function main() {
+  const options = { pref: { type: "string", multiple: true }, json: { type: "boolean" } };
+  const { values, positionals } = parseArgs({ options, allowPositionals: true });
+  const [folder = "model", ...files] = positionals;
+  const model = await Model.load(ort, (name) => readFile(join(folder, name)));
+  const see = async (file) => model.see(await decodePng(PNG, await readFile(file)));
+  console.error(NOTICE);
 
-const session = await InferenceSession.create(join(folder, "report.onnx"));
-const { tokens, score } = await session.run({
-  pixels: new Tensor("uint8", new Uint8Array(read("test_pixels.bin")), [1, views, preprocessing.size, preprocessing.size]),
-  preference: new Tensor("float32", expected.preference, [1, expected.preference.length]),
+  if (files.length === 0) {
+    const expected = JSON.parse(await readFile(join(folder, "test_expected.json")));
+    const { report } = await model.draft([await see(join(folder, "test_input.png"))], expected.preference);
+    console.log(report);
+    if (report !== expected.report) throw new Error(`test_expected.json has another report: ${expected.report}`);
+    console.error("the output matches test_expected.json");
+    return;
+  }
+
+  const views = [];
+  for (const file of files) views.push(await see(file));
+  const preferences = values.pref?.map((pref) => pref.split(",").map(Number));
+  for (const weights of preferences ?? [model.description.objectives.map(() => 1)]) {
+    const draft = await model.draft(views, weights);
+    for (const warning of draft.warnings) console.error(`warning: ${warning}`);
+    console.log(values.json ? JSON.stringify(draft) : draft.report);
+  }
+}
+
+await main().catch((error) => {
+  console.error(`error: ${error.message}`);
+  process.exitCode = 1;
 });
-
-const ids = Array.from(tokens.data, Number).filter((id) => id !== 0); // 0 ends and pads a report
-console.log(ids.map((id) => vocabulary[id - 1]).join(" "));
-
-assert.deepEqual(ids, expected.tokens);
-console.error(`score ${score.data[0].toFixed(3)}; the output matches test_expected.json`);

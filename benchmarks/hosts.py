@@ -1,0 +1,40 @@
+"""How often the Node example writes the report that infer.py writes.
+
+python benchmarks/hosts.py model ../shared/data/pairs/images
+"""
+
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import click
+from PIL import Image
+
+from rrg import Reporter
+from rrg.cli import PATH, Command
+
+
+@click.command(cls=Command, help=__doc__)
+@click.argument("model", type=PATH)
+@click.argument("folder", type=PATH)
+@click.option("--count", default=200, help="Images to draw from the folder. Node is given each as a PNG.")
+def main(model: Path, folder: Path, count: int) -> None:
+    reporter, files = Reporter(model, device="cpu"), sorted([*folder.rglob("*.png"), *folder.rglob("*.jpg")])
+    images = random.Random(0).sample(files, min(count, len(files)))
+    prefs, same = ["1,0", "0.5,0.5", "0,1"], 0
+    with tempfile.NamedTemporaryFile(suffix=".png") as png:
+        command = ["node", f"{ROOT}/examples/node/report.mjs", str(model), png.name, *(f"--pref={p}" for p in prefs)]
+        for image in images:
+            Image.open(image).save(png.name)
+            written = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+            same += written.splitlines() == [draft.report for draft in reporter.sweep(image, prefs)]
+    print(f"{same} of {len(images)} images have the same report at each of {'; '.join(prefs)}")
+
+
+if __name__ == "__main__":
+    main()

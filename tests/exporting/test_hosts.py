@@ -1,0 +1,179 @@
+"""The Node example and the browser page, against rrg.Reporter."""
+
+import json
+import shutil
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from fake_dicom import phantom
+from hypothesis import given
+from hypothesis import strategies as st
+from imagecodecs import png_encode
+from PIL import Image
+from tiny import ROOT, tiny_model
+
+import export
+from rrg import Reporter
+from rrg.images import read_image
+from rrg.text import readable
+
+EXAMPLES = ROOT / "examples"
+
+
+def installed(example, program):
+    if not (shutil.which(program) and (EXAMPLES / example / "node_modules/pngjs").is_dir()):
+        pytest.skip(f"needs {program}, and `npm install` in examples/{example}")
+    return shutil.which(program)
+
+
+def node(*arguments):
+    command = [installed("node", "node"), EXAMPLES / "node/report.mjs", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def assert_same_draft(draft, expected):
+    assert draft["report"] == expected.report != ""
+    assert sorted(draft["warnings"]) == sorted(expected.warnings)
+    assert draft["findings"] == pytest.approx(expected.findings, abs=draft.get("rounding", 1e-4))
+
+
+@pytest.fixture(scope="module")
+def pictures(tmp_path_factory):
+    """One chest in the forms that radiographs are saved in, each at a size of its own."""
+    folder = tmp_path_factory.mktemp("pictures")
+    deep = phantom().astype(np.uint16)
+    grey = Image.fromarray((deep / deep.max() * 255).astype(np.uint8))
+    tinted = Image.merge("RGB", [grey, grey.point(lambda value: value // 2), grey.point(lambda value: 255 - value)])
+    grey.resize((701, 850)).save(folder / "grey.png")
+    grey.resize((640, 531)).save(folder / "grey.jpg")
+    grey.resize((20, 30)).convert("1").save(folder / "tiny.png")
+    grey.point(lambda value: value // 8).save(folder / "dark.png")
+    tinted.resize((90, 200)).save(folder / "colour.png")
+    tinted.quantize(50).save(folder / "palette.png")
+    Image.merge("LA", [grey, grey.point(lambda value: 255 - value // 2)]).save(folder / "translucent.png")
+    (folder / "deep.png").write_bytes(png_encode(deep))
+    Image.new("L", (50, 50), 7).save(folder / "blank.png")
+    (folder / "cut.png").write_bytes((folder / "grey.png").read_bytes()[:300])
+    (folder / "notes.txt").write_text("no image")
+    return folder
+
+
+TOKENS = (",", ".", ";", ":", "?", "4.5", "<", "ap", "t11-t12", "s/p", "ödem", "pa", "pain", "5%", "is")
+
+
+@pytest.fixture(scope="module")
+def spelling(with_findings):
+    checkpoint = with_findings[0].parent / "checkpoint.safetensors"
+    description = export.describe(tiny_model(vocabulary=TOKENS), checkpoint, "fp32", 3)
+    return dict(zip(TOKENS, description.spelling, strict=True))
+
+
+@given(st.lists(st.sampled_from(TOKENS)))
+def test_the_documented_use_of_spelling_gives_the_tidy_text(spelling, tokens):
+    sentences = "".join(spelling[token] for token in tokens).lstrip().split(". ")
+    assert ". ".join(sentence[:1].upper() + sentence[1:] for sentence in sentences) == readable(tokens)
+
+
+def test_node_passes_the_test_case_of_an_export_without_findings(exported):
+    result = node(exported[0])
+    assert result.returncode == 0 and "matches test_expected.json" in result.stderr, result.stderr
+    assert result.stdout.strip() == json.loads((exported[0] / "test_expected.json").read_text())["report"]
+
+
+@pytest.mark.parametrize("names", ["dark", "colour", "tiny", "translucent", "deep", "grey palette"])
+def test_node_writes_the_reporters_draft(with_findings, pictures, names):
+    files = [pictures / f"{name}.png" for name in names.split()]
+    result = node(with_findings[0], *files, "--pref", "1,0", "--pref", "1,3", "--json")
+    expected = Reporter(with_findings[0], device="cpu").sweep(files, [(1, 0), (0.25, 0.75)])
+    for line, report in zip(result.stdout.splitlines(), expected, strict=True):
+        assert_same_draft(json.loads(line), report)
+        assert json.loads(line)["score"] == pytest.approx(report.score, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "pref", "message"),
+    [
+        ("blank.png", "1,0", "blank"),
+        ("cut.png", "1,0", "PNG"),
+        ("grey.jpg", "1,0", "PNG"),
+        ("grey.png", "1,x", "weight"),
+    ],
+)
+def test_node_refuses_in_one_line(exported, pictures, file, pref, message):
+    result = node(exported[0], pictures / file, "--pref", pref)
+    last = result.stderr.splitlines()[-1]
+    assert result.returncode == 1 and not result.stdout and last.startswith("error: ") and message in last
+
+
+@pytest.fixture(scope="module")
+def page(with_findings, tmp_path_factory):
+    """The page in Chromium, served as `make page` serves it. `page.asked` holds its requests."""
+    from playwright.sync_api import sync_playwright
+
+    chromium, site = installed("browser", "chromium"), tmp_path_factory.mktemp("site")
+    for target in (EXAMPLES / "browser", EXAMPLES / "host.mjs", with_findings[0]):
+        (site / target.name).symlink_to(target)
+    handler = partial(SimpleHTTPRequestHandler, directory=site)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        page.asked = []
+        page.on("request", lambda request: page.asked.append(request.url))
+        page.set_default_timeout(120_000)
+        page.goto(f"http://127.0.0.1:{server.server_port}/browser/")
+        yield page
+        server.shutdown()
+
+
+def shown(page):
+    page.wait_for_selector("main[aria-busy=false]")
+    rows = [row.split("\n") for row in page.locator("#findings .row:visible").all_inner_texts()]
+    return {
+        "report": page.text_content("#report").strip(),
+        "warnings": page.locator("#warnings li").all_text_contents(),
+        "findings": {row[0]: int(row[-1].rstrip("%")) / 100 for row in rows},
+        "rounding": 0.0051,
+    }
+
+
+def test_the_page_follows_the_preference(page, with_findings):
+    folder, reports = with_findings[0], set()
+    reporter = Reporter(folder, device="cpu")
+    assert_same_draft(shown(page), reporter(folder / "test_input.png"))
+    for weight in (0, 0.25, 1):
+        page.get_by_role("slider").last.fill(str(weight))
+        assert_same_draft(shown(page), reporter(folder / "test_input.png", (1 - weight, weight)))
+        reports.add(shown(page)["report"])
+    assert len(reports) > 1
+    assert "never a diagnosis" in page.inner_text("#notice")
+
+
+@pytest.mark.parametrize("name", ["grey.png", "grey.jpg", "deep.png", "colour.png", "translucent.png"])
+def test_the_page_sees_the_pixels_of_training_and_sends_nothing(page, with_findings, pictures, name):
+    folder, model = with_findings
+    shown(page)
+    page.asked.clear()
+    page.get_by_role("slider").first.fill("1")
+    dropped = page.evaluate_handle(
+        "x => { const data = new DataTransfer(); data.items.add(new File([new Uint8Array(x)], 'x')); return data }",
+        list((pictures / name).read_bytes()),
+    )
+    page.dispatch_event("canvas", "drop", {"dataTransfer": dropped})
+    assert_same_draft(shown(page), Reporter(folder, device="cpu")(pictures / name, (1, 0)))
+    rgba = page.locator("canvas").evaluate("canvas => [...canvas.getContext('2d').getImageData(0, 0, 64, 64).data]")
+    assert rgba[::4] == read_image(pictures / name, model.config.preprocessing).pixels.ravel().tolist()
+    assert not page.asked
+
+
+@pytest.mark.parametrize(("name", "message"), [("blank.png", "blank"), ("cut.png", "PNG"), ("notes.txt", "JPEG")])
+def test_after_a_bad_file_the_page_shows_no_earlier_draft(page, pictures, name, message):
+    page.set_input_files("#file", pictures / "grey.png")
+    assert shown(page)["findings"] and not page.is_visible("#error")
+    page.set_input_files("#file", pictures / name)
+    page.get_by_role("slider").first.fill("0.5")
+    assert not any(shown(page)[part] for part in ("report", "warnings", "findings"))
+    assert message in page.inner_text("#error")
