@@ -93,7 +93,8 @@ def _resnet(name: str, depth: int) -> nn.Module:
 def _timm(arguments: dict[str, Any], depth: int) -> nn.Module:
     import timm
 
-    whole = timm.create_model(**arguments | {"num_classes": 0})
+    arguments = arguments | {"num_classes": 0}
+    whole = timm.create_model(**arguments)
     if not depth:
         return whole
     levels = getattr(whole, "feature_info", [])

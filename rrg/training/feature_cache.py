@@ -67,7 +67,7 @@ class _Cache:
         for listing in sorted(set(self.folder.glob("*.json")) - self.seen):
             self.seen.add(listing)
             file = listing.with_suffix(".f16")
-            with suppress(OSError, ValueError, KeyError):
+            with suppress(FileNotFoundError, ValueError, KeyError):
                 content = json.loads(listing.read_bytes())
                 if file.stat().st_size == len(content["images"]) * self.row_bytes:
                     self.rows |= {image: (file, row) for row, image in enumerate(content["images"])}
@@ -96,7 +96,7 @@ class _Cache:
         studies: dict[str, list[str]] = {}
         with atomic(file) as scratch, scratch.open("wb") as output:
             for batch in batches:
-                views = {}
+                views: dict[str, np.ndarray] = {}
                 for study, pixels in batch.items():
                     studies[study] = [_hash(view.tobytes()) for view in pixels]
                     views.update(zip(studies[study], pixels, strict=True))

@@ -35,7 +35,7 @@ def read_weights(source: str) -> State:
 
 def _flat(saved: Mapping[Any, Any], prefix: str = "") -> State:
     """A wrapper such as {"state_dict": ...} becomes one more prefix."""
-    tensors = {}
+    tensors: State = {}
     for name, value in saved.items():
         if isinstance(value, Mapping):
             tensors |= _flat(value, f"{prefix}{name}.")
