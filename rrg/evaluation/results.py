@@ -52,11 +52,16 @@ def evaluation_folder(checkpoint: Path, name: str) -> Path:
 
 
 def find_results(place: Path, name: str) -> Path:
-    """The saved evaluation of a run or a stage, or the one in a folder or file that --out made."""
-    folders = (place / "evaluation" / name, place, evaluation_folder(StageFolder(place).best, name))
+    """The saved evaluation of a run or a stage, or the one in a folder or file that --out made.
+
+    What is other data to one model may be another's own split, so that is looked for too.
+    """
+    split, best = name.partition("-")[0], StageFolder(place).best
+    folders = [place / "evaluation" / name, place, evaluation_folder(best, name)]
+    folders += [place / "evaluation" / split, evaluation_folder(best, split)]
     path = next(filter(Path.is_file, (place, *(folder / "results.json" for folder in folders))), None)
     if path is None:
-        raise UserError(f"{place} has no saved evaluation ({name}); first run evaluate.py on it in the same way")
+        raise UserError(f"{place} has no saved evaluation of the {split} studies; first run evaluate.py on it")
     if path.suffix != ".json":
         raise UserError(f"{path} is neither an evaluated run nor its results.json; give one of those")
     return path

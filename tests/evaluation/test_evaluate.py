@@ -157,6 +157,8 @@ def test_other_data_keeps_clear_of_the_runs_own_results_and_names_what_was_train
     assert content["test"][-1]["id"] in results["warnings"][0]
     kept = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/evaluation/*/results.json"))]
     assert kept == [own, results]
+    shutil.copytree("run/evaluation/test", "second/evaluation/test")
+    assert "differs in references" in cli("--run run --pref 1,0 --data other --compare second", fails=True)
     shutil.copytree(data, tmp_path / "copy")
     assert cli("--run run --pref 1,0 --data copy --json")["own_data"]
 
