@@ -165,12 +165,12 @@ def overlap(dataset: Dataset, split: str) -> Overlap:
             reports.append(study.id)
         elif trained.intersection(marks.patient):
             patients.append(study.id)
-    for ids, shared in (
-        (images, "an image that the model was trained on"),
-        (reports, "the id and the report of a study that the model was trained on"),
-        (patients, "the patient id of a study that the model was trained on"),
+    for ids, shared, effect in (
+        (images, "an image", "that inflates scores"),
+        (reports, "the id and the report of a study", "if they are the same studies, that inflates scores"),
+        (patients, "the id of a patient", "that inflates scores, unless this is another hospital's numbering"),
     ):
         if ids:
             count = f"{len(ids):,} of {len(studies):,} {split} studies"
-            warnings.append(f"{count} have {shared} ({first_few(ids)}); such an overlap inflates scores")
+            warnings.append(f"{count} have {shared} that the model was trained on ({first_few(ids)}); {effect}")
     return Overlap(images, reports + patients, warnings, own=_digest(studies, found) == record.digests.get(split))

@@ -39,9 +39,6 @@ class Pairs:
             found[preference] = (ids, [self.predictions[row] for row in rows], [self.references[row] for row in rows])
         return found
 
-    def __iter__(self) -> Iterator[list[str]]:
-        return iter((self.ids, self.predictions, self.references))
-
 
 def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
     """Read both files and pair their reports. The reading taken and its warnings are logged, and returned too."""
