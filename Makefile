@@ -1,7 +1,8 @@
 PYTHON := .venv/bin/python
 MODEL ?= model
+PORT ?= 8000
 
-.PHONY: demo test gpu-check
+.PHONY: demo page test gpu-check
 
 .venv/installed: requirements.txt pyproject.toml
 	test -x $(PYTHON) || python3 -m venv .venv
@@ -15,6 +16,13 @@ demo: .venv/installed
 	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
 	image=$$($(PYTHON) examples/borderline.py $(MODEL) data/synthetic/images) && echo $$image && \
 		$(PYTHON) infer.py $$image --model $(MODEL) --pref 1,0 --pref 0,1
+
+# Serves examples/ alone, and to this machine alone.
+page:
+	cd examples/browser && npm install --ignore-scripts --no-package-lock --no-audit --no-fund
+	ln -sfn "$$(realpath -e $(MODEL))" examples/model
+	@echo "Open http://127.0.0.1:$(PORT)/browser/"
+	python3 -m http.server $(PORT) --bind 127.0.0.1 --directory examples
 
 test: .venv/installed
 	$(PYTHON) -m ruff check .
