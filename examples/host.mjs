@@ -63,9 +63,8 @@ export class Model {
     if (!(outputs.score.data[0] > -1e30)) throw new Error("the exported model computes NaN or infinity");
 
     const tokens = Array.from(outputs.tokens.data, Number).filter((id) => id !== 0); // 0 ends and pads a report
-    const running = tokens.map((id) => spelling[id - 1]).join("").trimStart();
     const draft = {
-      report: running.replace(/(?<=^|\. )\p{L}/gu, (letter) => letter.toUpperCase()),
+      report: tidy(tokens, spelling),
       tokens,
       score: outputs.score.data[0],
       findings: outputs.findings && Object.fromEntries(observations.map((name, i) => [name, outputs.findings.data[i]])),
@@ -88,6 +87,11 @@ export class Model {
       new RegExp(prior_study, "i").test(report) && "the report refers to a prior study, which the model never saw",
     ].filter(Boolean);
   }
+}
+
+export function tidy(tokens, spelling) {
+  const running = tokens.map((id) => spelling[id - 1]).join("").trimStart();
+  return running.replace(/(?<=^|\. )\p{L}/gu, (letter) => letter.toUpperCase());
 }
 
 /** A PNG file as 8-bit RGBA, by pngjs's class `PNG`. 16 bits are scaled by the image's own range, as infer.py does. */

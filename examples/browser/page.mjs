@@ -13,7 +13,7 @@ const row = (name, control, value) =>
 
 let model, weights;
 let views = null; // of the study on show
-let sentences = null; // of its last draft
+let drafts = []; // its present draft, and the other one before that
 let queue = Promise.resolve();
 let waiting = 0;
 
@@ -52,7 +52,8 @@ async function decode(file) {
 async function open(files) {
   const { size } = model.description.preprocessing;
   const canvas = Object.assign($("canvas"), { width: size, height: size }); // which also clears it
-  views = sentences = null;
+  views = null;
+  drafts = [];
   const seen = [];
   for (const file of files) seen.push(await model.see(await decode(file)));
   const rgba = Array.from(seen[0].pixels).flatMap((grey) => [grey, grey, grey, 255]);
@@ -61,12 +62,12 @@ async function open(files) {
   await show();
 }
 
-/** Draft at the present weights, and mark the sentences that the last draft lacked. */
+/** Draft at the present weights, and mark the sentences that came with the last change. */
 async function show() {
   const { report, warnings, findings } = await model.draft(views, weights);
-  const before = sentences;
-  sentences = report.split(/(?<=\.) /);
-  const marked = sentences.map((text) => (before && !before.includes(text) ? element("mark", {}, text) : text));
+  if (report !== drafts[0]) drafts = [report, drafts[0] ?? report];
+  const [sentences, before] = drafts.map((draft) => draft.split(/(?<=\.) /));
+  const marked = sentences.map((text) => (before.includes(text) ? text : element("mark", {}, text)));
   $("#report").replaceChildren(...marked.flatMap((sentence) => [sentence, " "]));
   $("#warnings").replaceChildren(...warnings.map((warning) => element("li", {}, warning)));
   $("#error").hidden = true;

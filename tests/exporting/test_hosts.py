@@ -6,12 +6,11 @@ import subprocess
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 
 import numpy as np
 import pytest
 from fake_dicom import phantom
-from hypothesis import given
-from hypothesis import strategies as st
 from imagecodecs import png_encode
 from PIL import Image
 from tiny import ROOT, tiny_model
@@ -19,7 +18,7 @@ from tiny import ROOT, tiny_model
 import export
 from rrg import Reporter
 from rrg.images import read_image
-from rrg.text import readable
+from rrg.text import Vocabulary, readable
 
 EXAMPLES = ROOT / "examples"
 
@@ -62,20 +61,16 @@ def pictures(tmp_path_factory):
     return folder
 
 
-TOKENS = (",", ".", ";", ":", "?", "4.5", "<", "ap", "t11-t12", "s/p", "ödem", "pa", "pain", "5%", "is")
-
-
-@pytest.fixture(scope="module")
-def spelling(with_findings):
+def test_javascript_tidies_any_tokens_as_python_does(with_findings):
+    tokens = (".", ",", ";", ":", "?", "4.5", "<", "ap", "t11-t12", "s/p", "ödem", "pa", "pain", "5%", "is")
     checkpoint = with_findings[0].parent / "checkpoint.safetensors"
-    description = export.describe(tiny_model(vocabulary=TOKENS), checkpoint, "fp32", 3)
-    return dict(zip(TOKENS, description.spelling, strict=True))
-
-
-@given(st.lists(st.sampled_from(TOKENS)))
-def test_the_documented_use_of_spelling_gives_the_tidy_text(spelling, tokens):
-    sentences = "".join(spelling[token] for token in tokens).lstrip().split(". ")
-    assert ". ".join(sentence[:1].upper() + sentence[1:] for sentence in sentences) == readable(tokens)
+    spelling = export.describe(tiny_model(vocabulary=tokens), checkpoint, "fp32", 3).spelling
+    reports = [list(ids) for length in range(4) for ids in product(range(1, len(tokens) + 1), repeat=length)]
+    program = f"""import {{ tidy }} from "{(EXAMPLES / "host.mjs").as_uri()}";
+        for (const ids of {json.dumps(reports)}) console.log(tidy(ids, {json.dumps(spelling)}));"""
+    command = [installed("node", "node"), "--input-type=module"]
+    written = subprocess.run(command, input=program, capture_output=True, encoding="utf-8", check=True).stdout
+    assert written.splitlines() == [readable(Vocabulary(tokens).decode(ids)) for ids in reports]
 
 
 def test_node_passes_the_test_case_of_an_export_without_findings(exported):
@@ -148,7 +143,7 @@ def test_the_page_follows_the_preference(page, with_findings):
         page.get_by_role("slider").last.fill(str(weight))
         assert_same_draft(shown(page), reporter(folder / "test_input.png", (1 - weight, weight)))
         reports.add(shown(page)["report"])
-    assert len(reports) > 1
+    assert len(reports) > 1 and page.is_visible("mark")
     assert "never a diagnosis" in page.inner_text("#notice")
 
 
