@@ -11,6 +11,7 @@ from rrg.metrics.clinical import share
 from rrg.metrics.observations import NO_FINDING, OBSERVATIONS
 
 CALIBRATION_BINS = 5
+FEWEST_CASES = 5  # of either kind, for an interval: resamples of fewer are all alike, which would look like certainty
 
 
 def seeing(drafts: Sequence[Draft], preferences: Sequence[Weights], scorer: Scorer) -> Scores:
@@ -32,7 +33,8 @@ def head_scores(probabilities: np.ndarray, scorer: Scorer) -> Scores:
         if true.any() and not true.all():
             areas.append(auc(predicted, true, np.ones((1, len(true)))).item())
             resampled.append(np.concatenate([auc(predicted, true, part) for part in scorer.times_drawn]))
-            found |= {"auc": areas[-1], "interval": interval(resampled[-1])}
+            enough = min(true.sum(), (~true).sum()) >= FEWEST_CASES
+            found |= {"auc": areas[-1], "interval": interval(resampled[-1]) if enough else None}
         observations[name] = found | {"calibration": calibration(predicted, true)}
     if not areas:
         return {"mean_auc": None, "mean_auc_interval": None, "observations": observations}

@@ -84,7 +84,8 @@ def backwards_warnings(grid: Sequence[Scores]) -> list[str]:
     warnings = []
     for name in scored_objectives(grid[0]):
         weights, scores = weights_on(name, grid), np.array([row[name] for row in grid])
-        if (correlation := spearman(weights, _gains(name, grid))) is None:
+        correlation = spearman(weights, _gains(name, grid))
+        if correlation is None or np.ptp(scores) < 5e-4:  # less does not show in three decimals
             continue
         least, most = (scores[weights == end].mean() for end in (weights.min(), weights.max()))
         if correlation < 0 or direction(name) * (most - least) < 0:

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from scipy.stats import mannwhitneyu
 
 from rrg.evaluation.drafts import Draft
-from rrg.evaluation.findings import auc, calibration, seeing
+from rrg.evaluation.findings import auc, calibration, head_scores, seeing
 from rrg.evaluation.scoring import Method, Scorer, Text
 from rrg.rules import RuleLabeler
 
@@ -22,6 +22,13 @@ def test_the_auc_of_a_resample_is_that_of_its_studies_with_ties(columns):
     assume(len(positive) and len(negative))
     expected = mannwhitneyu(positive, negative, method="asymptotic").statistic / len(positive) / len(negative)
     assert auc(predicted, true, times[None].astype("u1")).item() == pytest.approx(expected)
+
+
+def test_the_interval_of_an_auc_has_the_width_that_theory_gives():
+    probabilities = np.random.default_rng(0).random((400, 13))
+    found = head_scores(probabilities, Scorer([HEART, NORMAL] * 200, Method(RuleLabeler())))
+    low, high = found["observations"]["Cardiomegaly"]["interval"]
+    assert high - low == pytest.approx(2 * 1.96 * (401 / 12 / 200**2) ** 0.5, rel=0.1)
 
 
 def test_calibration_shows_an_overconfident_head_and_never_splits_a_tie():
@@ -45,6 +52,7 @@ def test_a_worked_example():
     findings = found["findings"]
     areas = [findings["observations"][name]["auc"] for name in ("Cardiomegaly", "Edema", "Fracture")]
     assert areas == [3 / 4, 1 / 3, None]
+    assert findings["observations"]["Edema"]["interval"] is None
     low, high = findings["mean_auc_interval"]
     assert low < findings["mean_auc"] == pytest.approx((3 / 4 + 1 / 3) / 2) and high == 1
     shares = [(row["prompted_stated"], row["stated_unprompted"]) for row in findings["prompts"]]

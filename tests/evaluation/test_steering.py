@@ -54,6 +54,7 @@ def test_abnormal_f1_as_an_objective_goes_by_its_own_weight_alone():
     [
         ("f1", [1, 2, 3, 4, 5, 6], False),
         ("f1", [3, 3, 3, 3, 3, 3], False),
+        ("f1", [3.0001, 3, 3, 3, 3, 3], False),
         ("f1", [6, 5, 4, 3, 2, 1], True),
         ("f1", [1, 6, 5, 4, 3, 2], True),
         ("f1", [2, 3, 4, 5, 6, 1], True),
