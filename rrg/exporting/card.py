@@ -23,9 +23,10 @@ def find_scores(checkpoint: Path) -> dict[str, Any] | None:
         path = folder / "evaluation" / split / "results.json"
         results = read_versioned_json(path, RESULTS_FORMAT) if path.is_file() else {}
         if results.get("checkpoint_sha256") == digest and results.get("own_data", True):
-            if results["cleaning"].startswith("r2gen") and not results.get("as_exported"):
-                continue  # scored only with <unk> free, which the export bars
-            return results | (results.get("as_exported") or {})
+            if not results["cleaning"].startswith("r2gen"):
+                return results
+            if barred := results.get("as_exported"):  # the other scores are with <unk> free, which the export bars
+                return results | barred | {"warnings": list(dict.fromkeys(results["warnings"] + barred["warnings"]))}
     return None
 
 

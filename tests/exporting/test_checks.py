@@ -1,9 +1,12 @@
+import json
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tiny import succeed, tiny_model
 
+import evaluate
 from rrg import UserError
 from rrg.data.loader import Loader
 from rrg.data.studies import Study
@@ -75,8 +78,21 @@ def test_the_card_takes_no_scores_of_another_model_or_other_data(card, change):
 
 
 def test_the_card_of_an_r2gen_model_has_the_scores_with_placeholders_barred(card):
-    text = card(cleaning="r2gen-iu", protocol="field", as_exported={"protocol": "full", "grid": grid(0.222)})
+    barred = {"protocol": "full", "grid": grid(0.222), "warnings": ["a flat knob"]}
+    text = card(cleaning="r2gen-iu", protocol="field", as_exported=barred, warnings=["trained on", "a flat knob"])
     assert "0.222" in text and "protocol full" in text and "0.111" not in text
+    assert text.count("trained on") == text.count("a flat knob") == 1
+
+
+def test_the_card_reads_what_evaluate_writes(with_findings, drawings, tmp_path):
+    model, checkpoint = tiny_model(cleaning="r2gen-iu"), tmp_path / "rl/best.safetensors"
+    model.origin["settings"] |= {"data": str(drawings), "views": 1}
+    model.save(checkpoint)
+    results = json.loads(succeed(evaluate, f"--run {tmp_path} --split val --grid 1 --json").stdout)
+    text = model_card(read_description(with_findings[0]), {}, find_scores(checkpoint))
+    assert f"| 1, 0 | {results['as_exported']['grid'][0]['bleu1']:.3f} |" in text and "data/annotation.json" in text
+    support = results["findings"]["observations"]["Cardiomegaly"]["support"]
+    assert f"| Cardiomegaly | {support} |" in text and f"False alarms: {results['unfamiliar']:.1%}" in text
 
 
 def test_the_card_gives_aucs_and_false_alarms(card):
