@@ -27,7 +27,7 @@ from rrg.limits import MAX_BEAM
 from rrg.metrics.observations import NO_FINDING
 from rrg.preference import Preference, parse_all
 from rrg.search import Hypothesis, beam_search
-from rrg.text import END, Vocabulary
+from rrg.text import END, Vocabulary, is_clinical
 
 BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
 
@@ -403,7 +403,7 @@ class MPO(nn.Module):
         if config.familiarity:
             self.familiarity = Familiarity(config, self.extractor.channels)
         self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
-        if config.cleaning == "clinical":  # the field's protocol lets a model write placeholders, and scores them
+        if is_clinical(config.cleaning):  # the field's protocol lets a model write placeholders, and scores them
             self.bar_placeholders()
 
     @property
@@ -456,6 +456,10 @@ class MPO(nn.Module):
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:
         """Teacher forcing: the logits [R, T, vocabulary] for each of the tokens `targets` [R, T]."""
         return self.decoder(F.pad(targets[:, :-1], (1, 0), value=END), memory).float()
+
+    def log_probs(self, memory: Memory, tokens: Tensor) -> Tensor:
+        """The policy [R, T, vocabulary] from which each of the `tokens` was drawn."""
+        return (self(memory, tokens) + self.barred).log_softmax(2)
 
     @torch.no_grad()
     def sample(self, memory: Memory, count: int, greedy: bool = False) -> Tensor:

@@ -21,12 +21,12 @@ from rrg.training.settings import Settings, options, resolve
 @click.option("--init", type=PATH, help="The checkpoint or run to start from.  [default for rl: this run's MLE stage]")
 @click.option("--overwrite", is_flag=True, help="Discard this stage of the run, and start it again.")
 @click.option("--download", is_flag=True, help="First fetch IU X-Ray from the U.S. National Library of Medicine.")
-@click.option("--cache", type=PATH, help="Where a frozen backbone's features go.  [default: RUN/features]")
+@click.option("--cache", type=PATH, help="For labels and a frozen backbone's features.  [default: RUN/features]")
 @click.option("--save-every", type=click.FloatRange(min=0), default=300, help="Seconds between resumable states.")
 @device_option
 @options
 def main(device: str, **given: Any) -> None:
-    """Train one stage of MPO. The same command again resumes it.
+    """Train one stage of MPO. The same command again resumes it, and more --epochs or --steps extend it.
 
     A setting that is left out comes from the data set's preset, the recipe or the starting checkpoint.
     """
@@ -36,188 +36,252 @@ def main(device: str, **given: Any) -> None:
 
 main.check_arguments()  # answers --help before PyTorch is imported
 
+import copy
 import time
-from contextlib import closing, nullcontext
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import asdict
+from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mpo import MPO, Config, Memory
+from mpo import MPO, Memory
 from rrg import preference
-from rrg.checkpoints import CHECKPOINT_FORMAT, read_description
+from rrg.checkpoints import read_checkpoint_description
 from rrg.data.datasets import load_dataset
+from rrg.data.label_tables import load_labels
 from rrg.data.loader import Loader, pixel_reader, shuffled_batches
-from rrg.data.studies import Dataset, Study
+from rrg.data.naming import Naming
+from rrg.data.runs import recall
+from rrg.data.splits import save_record
+from rrg.data.studies import Dataset, Record, Study
 from rrg.errors import UserError, log
-from rrg.metrics.objectives import CLINICAL, parse_objectives
+from rrg.metrics.labelers import load_labeler
+from rrg.metrics.objectives import CLINICAL
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, bleu_counts
-from rrg.text import END, Vocabulary, default_protocol, reference_tokens, tokenize
+from rrg.text import END
 from rrg.threads import read_ahead
-from rrg.training.backbones import find_backbone
 from rrg.training.feature_cache import cache_features
+from rrg.training.fitting import Labelled, calibrate, fit_familiarity, fit_head
 from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, join_ranks
-from rrg.training.resume import fingerprint, load_state, save_state, stop_requests
-from rrg.training.rewards import Rewards
+from rrg.training.references import References
+from rrg.training.resume import fingerprint, load_state, save_state, saved_step, stop_requests
+from rrg.training.rewards import Rewards, Sample
 from rrg.training.run_folder import StageFolder, locked
+from rrg.training.selection import Schedule, Scores, Selection, Validation
+from rrg.training.start import continued_model, new_model, trained_with
 
 IGNORED = -100  # pads the targets of Eq. 7
 MAX_GRADIENT_NORM = 1.0
-TEXT_ANCHOR = 0.05  # the share of --anchor left at a text objective's corner, where the reward itself minds the wording
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
+USUAL_SPREAD = 0.1  # of BLEU-1 among a study's samples. --balance brings every objective to it
+SPREAD_STUDIES = 64
+
+
+class Batch(NamedTuple):
+    inputs: Tensor  # pixels, or a frozen backbone's features
+    studies: list[Study]
+    labelled: tuple[Tensor, Tensor] | None = None  # as many images without a report, and their labels
+
+    def part(self, rows: slice) -> "Batch":
+        labelled = self.labelled and (self.labelled[0][rows], self.labelled[1][rows])
+        return Batch(self.inputs[rows], self.studies[rows], labelled)
 
 
 class Stage(nn.Module):
     """A loss and a validation score. The loss is a module's `forward`, as DistributedDataParallel requires."""
 
-    def __init__(self, model: MPO, settings: Settings, rewards: Rewards) -> None:
+    def __init__(self, model: MPO, settings: Settings, references: References) -> None:
         super().__init__()
-        self.model, self.settings, self.rewards = model, settings, rewards
+        self.model, self.settings, self.references = model, settings, references
 
-    def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
-        """Rows of statistics on some validation studies."""
+    def forward(self, batch: Batch, tokens: float) -> dict[str, Tensor]:
+        """Sums over the studies. `tokens` is the mean length of the whole update's targets."""
+        features = self.features(batch.inputs)
+        sums = self.losses(features, batch.studies, tokens)
+        if self.model.config.findings and not self.settings.freeze_backbone:  # else the head is fitted outright
+            sums["head"] = self.head_loss(features, self.true_findings(batch.studies))
+            if batch.labelled:
+                sums["head"] += self.head_loss(self.features(batch.labelled[0]), batch.labelled[1].to(features.device))
+            sums["loss"] += sums["head"]
+        return sums
+
+    def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
-        """From all those rows, the score that selects a checkpoint, higher being better, and what to log."""
+    def begin(self, train: Loader) -> None:
+        """Whatever is measured once, on the starting weights."""
+
+    def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
+        """What validation needs to know of some studies."""
         raise NotImplementedError
 
-    def targets(self, studies: list[Study]) -> Tensor:
-        config = self.model.config
-        ids = (self.model.vocabulary.encode(tokenize(s.report, config.cleaning), config.max_length) for s in studies)
-        return nn.utils.rnn.pad_sequence([torch.tensor(row) for row in ids], batch_first=True, padding_value=IGNORED)
+    def summarise(self, measures: list[Any]) -> Validation:
+        raise NotImplementedError
 
-    def references(self, studies: list[Study]) -> list[list[str]]:
-        config = self.model.config
-        how = (config.cleaning, self.model.vocabulary, config.max_length, default_protocol(config.cleaning))
-        return [reference_tokens(study.report, *how) for study in studies]
+    def features(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.model.device, non_blocking=True)
+        crop = self.settings.augment and not self.settings.freeze_backbone
+        return self.model.features(random_crops(inputs) if crop else inputs)
 
     def true_findings(self, studies: list[Study]) -> Tensor:
-        """The references' abnormal observations as a prompt [B, 1, 13]."""
-        found = self.rewards.findings(self.references(studies))
-        return torch.from_numpy(found[:, None, :NO_FINDING]).float().to(self.model.device)
+        return torch.from_numpy(self.references.findings(studies)[:, :NO_FINDING]).float().to(self.model.device)
 
-    def generation_loss(self, features: Tensor, fused: Memory, studies: list[Study], tokens: float) -> Tensor:
-        """Eq. 7 for each study [B], divided by `tokens`; plus the loss of the findings head, if any."""
-        model, findings, head_loss = self.model, None, features.new_zeros(())
-        if model.config.findings:
-            findings = self.true_findings(studies)
-            predicted = model.findings.logits(features)
-            head_loss = F.binary_cross_entropy_with_logits(predicted, findings[:, 0], reduction="none").mean(1)
-        targets = self.targets(studies).to(model.device, non_blocking=True)
-        logits = model(model.prompted(fused, findings), targets.clamp(min=END))
-        losses = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="none")
-        return losses.view_as(targets).sum(1) / tokens + head_loss
+    def head_loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        losses = F.binary_cross_entropy_with_logits(
+            self.model.findings.scores(features), labels.nan_to_num(), weight=~labels.isnan(), reduction="none"
+        )
+        return losses.mean(1).sum()
+
+    def equal_weights(self, studies: int) -> Tensor:
+        objectives = len(self.model.config.objectives)
+        return torch.full((studies, 1, objectives), 1 / objectives, device=self.model.device)
 
 
 class Likelihood(Stage):
     """The MLE stage. The preference stays at equal weights, as nothing here could give it a meaning."""
 
-    def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
-        """Sums over the studies. `tokens` is the mean length of the whole update's targets."""
-        weights = torch.tensor(preference.uniform(len(self.model.config.objectives))).expand(len(studies), 1, -1)
-        features = self.model.features(inputs)
-        fused = self.model.fuse(features, weights.to(self.model.device))
-        return {"loss": self.generation_loss(features, fused, studies, tokens).sum()}
+    def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
+        """The prompt is the reference's findings: predicted ones are too often wrong to teach a decoder to follow."""
+        prompt = self.true_findings(studies)[:, None] if self.model.config.findings else None
+        memory = self.model.prompted(self.model.fuse(features, self.equal_weights(len(studies))), prompt)
+        return {"loss": self.generation_loss(memory, studies) / tokens}
 
-    def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
-        """One row: the loss, the tokens and the BLEU counts, which all add up."""
-        features, tokens = self.model.features(inputs), int((self.targets(studies) != IGNORED).sum())
-        mean = tokens / len(studies)
-        loss = mean * self(features, studies, mean)["loss"].item()
-        counts = [np.zeros(9)]
+    def generation_loss(self, memory: Memory, studies: list[Study]) -> Tensor:
+        """Eq. 7, summed over the studies."""
+        rows = [torch.tensor(self.references.ids(study)) for study in studies]
+        targets = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=IGNORED).to(self.model.device)
+        logits = self.model(memory, targets.clamp(min=END))
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+    def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
+        """One row: the loss, the tokens and the BLEU counts, which all add up. The prompt is that of inference."""
+        model, weights = self.model, self.equal_weights(len(studies))
+        loss = self.generation_loss(model.encode(features, weights), studies).item()
+        counts = np.zeros(9)
         if self.settings.select == "bleu4":
-            found = self.model.generate(features, [preference.uniform(len(self.model.config.objectives))])
-            reports = (self.model.vocabulary.decode(hypothesis.ids) for (hypothesis,) in found)
-            counts = [bleu_counts(*pair) for pair in zip(reports, self.references(studies), strict=True)]
-        return [[loss, tokens, *np.sum(counts, axis=0)]]
+            for (found,), study in zip(model.generate(features, weights[0].tolist()), studies, strict=True):
+                counts += bleu_counts(model.vocabulary.decode(found.ids), self.references.tokens(study))
+        return [[loss, sum(len(self.references.ids(study)) for study in studies), *counts]]
 
-    def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
-        loss, tokens, *counts = measures.sum(0)
+    def summarise(self, measures: list[Any]) -> Validation:
+        loss, tokens, *counts = np.sum(measures, axis=0)
         scores = {"loss": loss / tokens}
         if self.settings.select == "bleu4":
             scores["bleu4"] = bleu(counts)[3]
-        return scores.get("bleu4", -scores["loss"]), scores
+        return Validation(scores.get("bleu4", -scores["loss"]), scores)
 
 
 class Reinforcement(Stage):
-    """The RL stage."""
+    """The RL stage: Eq. 14, and two costs that hold at every preference, for flaws and for leaving the start."""
 
-    def __init__(self, model: MPO, settings: Settings, rewards: Rewards) -> None:
-        super().__init__(model, settings, rewards)
-        self.grid = torch.tensor(preference.grid(len(model.config.objectives), settings.interval))
-        self.validation_grid = preference.grid(len(model.config.objectives), VALIDATION_INTERVAL)
+    def __init__(self, model: MPO, settings: Settings, references: References, rewards: Rewards) -> None:
+        super().__init__(model, settings, references)
+        self.rewards, self.objectives = rewards, model.config.objectives
+        self.grid = torch.tensor(preference.grid(len(self.objectives), settings.interval))
+        self.validation_grid = preference.grid(len(self.objectives), VALIDATION_INTERVAL)
+        self.scales = np.ones(len(self.objectives))
+        if settings.kl:  # it reads the policy's features, so it goes without a backbone
+            self.start = copy.deepcopy(model, memo={id(model.extractor): None}).requires_grad_(False)
 
     def train(self, mode: bool = True) -> "Reinforcement":
         """No dropout and fixed batch norms, so that samples, baseline and gradient come from one policy."""
         return super().train(False)
 
-    def forward(self, inputs: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
+    @torch.no_grad()
+    def begin(self, train: Loader) -> None:
+        """Without a common scale, the objective that varies most would rule every mixed preference."""
+        if not self.settings.balance:
+            return
+        torch.manual_seed(self.settings.seed)
+        rewards = []
+        for indices, inputs in train.in_order(8, 0, -(-len(train.studies) // SPREAD_STUDIES)):
+            features = self.model.features(torch.from_numpy(inputs).to(self.model.device))
+            memory = self.model.encode(features, self.equal_weights(len(indices)))
+            rewards.append(self.judge(self.model.sample(memory, 8), [train.studies[i] for i in indices], None)[0])
+        spreads = np.sqrt(np.concatenate(rewards).var(1, ddof=1).mean(0))
+        self.scales = USUAL_SPREAD / np.where(spreads > 1e-6, spreads, USUAL_SPREAD)
+        factors = ", ".join(f"{name} x {scale:.3g}" for name, scale in zip(self.objectives, self.scales, strict=True))
+        log.info("the shaped reward weighs %s, less %g a flaw", factors, self.settings.flaw_penalty)
+
+    def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
-        features, on_device = model.features(inputs), weights.to(model.device)
-        fused = model.fuse(features, on_device)
-        memory = model.prompted(fused, self.prompt(features, on_device, studies))
-        references = self.references(studies)
+        prompt = model.prompt(features, weights.to(model.device))
+        memory = model.prompted(model.fuse(features, weights.to(model.device)), prompt)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
-        rewards = self.reward(samples.tolist(), references)  # [B, N, M]
-        weighted = (weights * rewards).sum(2)  # Eq. 10: [B, N]
+        rewards, flaws = self.judge(samples, studies, prompt)
+        shaped = self.shaped(weights.numpy(), rewards, flaws)  # [B, N]
         if settings.baseline == "greedy":  # b in Eq. 13
-            baseline = (weights * self.reward(model.sample(memory, 1, greedy=True).tolist(), references)).sum(2)
+            baseline = self.shaped(weights.numpy(), *self.judge(model.sample(memory, 1, greedy=True), studies, prompt))
         else:
-            baseline = (weighted.sum(1, keepdim=True) - weighted) / (settings.samples - 1)
+            baseline = (shaped.sum(1, keepdims=True) - shaped) / (settings.samples - 1)
+        advantages = torch.from_numpy(shaped - baseline).flatten().float().to(model.device)
 
         torch.clear_autocast_cache()  # the weights that were cast for sampling carry no gradient
-        loss = policy_loss(model, memory, samples, (weighted - baseline).to(model.device))
-        if settings.anchor:
-            anchors = settings.anchor * (TEXT_ANCHOR + (1 - TEXT_ANCHOR) * self.clinical_share(on_device))
-            loss = loss + (anchors * self.generation_loss(features, fused, studies, tokens)).sum()
-        each = dict(zip(model.config.objectives, rewards.mean(1).sum(0), strict=True))
-        return {"loss": loss, "reward": weighted.mean(1).sum()} | each
+        log_probs = model.log_probs(memory, samples)  # [B*N, T, vocabulary]
+        was_drawn = F.pad(samples[:, :-1] != END, (1, 0), value=True)  # up to the first END, and that too
+        log_policy = (log_probs.gather(2, samples[..., None])[..., 0] * was_drawn).sum(1)
+        sums = {"loss": -(advantages * log_policy).sum() / settings.samples}  # its gradient is Eq. 14
+        if settings.kl:
+            with torch.no_grad():
+                at_start = self.start.prompted(self.start.fuse(features, self.equal_weights(len(studies))), prompt)
+                before = self.start.log_probs(at_start, samples)
+            sums["kl"] = ((log_probs.exp() * (log_probs - before)).sum(2) * was_drawn).sum() / settings.samples
+            sums["loss"] += settings.kl * sums["kl"]
 
-    def clinical_share(self, weights: Tensor) -> Tensor:
-        return weights[:, 0, [name in CLINICAL for name in self.model.config.objectives]].sum(1)
+        logged = {"reward": (weights.numpy() * rewards).sum(2), "shaped_reward": shaped, "flaws": flaws}
+        logged |= {name: rewards[:, :, index] for index, name in enumerate(self.objectives)}
+        return sums | {name: torch.tensor(values.mean(1).sum()).float() for name, values in logged.items()}
 
-    def prompt(self, features: Tensor, weights: Tensor, studies: list[Study]) -> Tensor | None:
-        """The true findings, as often as the preference is clinical; else the predicted ones.
+    def judge(self, ids: Tensor, studies: list[Study], prompt: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards [B, N, M] and the flaws [B, N] of reports [B*N, T]."""
+        samples = self.samples(ids.unflatten(0, (len(studies), -1)).tolist(), studies, prompt)
+        rewards, flaws = self.rewards([sample for row in samples for sample in row])
+        return rewards.reshape(len(studies), -1, len(self.objectives)), flaws.reshape(len(studies), -1)
 
-        Predicted findings are so often wrong that, given only those, the decoder learns to call everything normal.
-        """
-        if not self.model.config.findings:
-            return None
-        told = (torch.rand_like(weights[:, 0, 0]) < self.clinical_share(weights))[:, None, None]
-        return torch.where(told, self.true_findings(studies), self.model.findings.likely(features, weights))
+    def samples(self, ids: list[list[list[int]]], studies: list[Study], prompt: Tensor | None) -> list[list[Sample]]:
+        """Each study's reports with its reference and their prompts, which are [B, 1 or as many, 13]."""
+        shape = len(ids), len(ids[0])
+        told = np.full(shape, None) if prompt is None else (prompt > 0.5).expand(*shape, -1).cpu().numpy()
+        return [
+            list(map(Sample, reports, repeat(self.references(study)), prompts))
+            for reports, study, prompts in zip(ids, studies, told, strict=True)
+        ]
 
-    def reward(self, samples: list[list[int]], references: list[list[str]]) -> Tensor:
-        count = len(samples) // len(references)
-        rewards = self.rewards(samples, [reference for reference in references for _ in range(count)])
-        return torch.from_numpy(rewards).float().unflatten(0, (-1, count))
+    def shaped(self, weights: np.ndarray, rewards: np.ndarray, flaws: np.ndarray) -> np.ndarray:
+        """Eq. 10 over the last axis, less the cost of the flaws."""
+        return (weights * self.scales * rewards).sum(-1) - self.settings.flaw_penalty * flaws
 
-    def measure(self, inputs: Tensor, studies: list[Study]) -> list[Any]:
-        """Each study's rewards [P, M] under beam search."""
-        found = self.model.generate(inputs, self.validation_grid)
-        samples = [[*one.ids, END] if one.finished else [*one.ids] for row in found for one in row]
-        return self.reward(samples, self.references(studies)).tolist()
+    def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
+        """Each study's report at each preference, by beam search."""
+        found = self.model.generate(features, self.validation_grid)
+        weights = features.new_tensor(self.validation_grid).expand(len(studies), -1, -1)
+        ids = [[[*one.ids, END] if one.finished else [*one.ids] for one in row] for row in found]
+        return self.samples(ids, studies, self.model.prompt(features, weights))
 
-    def summarise(self, measures: np.ndarray) -> tuple[float, dict[str, float]]:
-        """The weighted reward, averaged over the grid; and each objective's reward at its own corner."""
-        rewards, weights = measures.mean(0), np.array(self.validation_grid)
-        score = (weights * rewards).sum(1).mean()
-        corners = {name: rewards[weights[:, i].argmax(), i] for i, name in enumerate(self.model.config.objectives)}
-        return score, {"reward": score} | corners
-
-
-def policy_loss(model: MPO, memory: Memory, samples: Tensor, advantages: Tensor) -> Tensor:
-    """The loss whose gradient is Eq. 14, summed over the studies, for samples [B*N, T] and advantages [B, N]."""
-    log_probs = (model(memory, samples) + model.barred).log_softmax(2).gather(2, samples[..., None])[..., 0]
-    was_drawn = F.pad(samples[:, :-1] != END, (1, 0), value=True)  # up to the first END, and that too
-    log_policy = (log_probs * was_drawn).sum(1).view_as(advantages)
-    return -(advantages * log_policy).mean(1).sum()
+    def summarise(self, measures: list[Any]) -> Validation:
+        """The shaped reward, averaged over the grid; and each objective as it is reported, at its own corner."""
+        judged = [self.rewards(column, as_reported=True) for column in zip(*measures, strict=True)]
+        rewards = np.array([one.rewards.mean(0) for one in judged])  # [P, M]
+        flaws, weights = np.array([one.flaws.mean() for one in judged]), np.array(self.validation_grid)
+        reports = [tuple(sample.ids) for row in measures for sample in row]
+        scores = {
+            "shaped_reward": self.shaped(weights, rewards, flaws).mean(),
+            "reward": (weights * rewards).sum(1).mean(),
+            **{name: rewards[weights[:, index].argmax(), index] for index, name in enumerate(self.objectives)},
+            "flaws": flaws.mean(),
+            "length": np.mean([len(report) for report in reports]),
+            "distinct_reports": len(set(reports)),
+        }
+        return Validation(scores["shaped_reward"], scores)
 
 
 def random_crops(pixels: Tensor) -> Tensor:
@@ -225,168 +289,238 @@ def random_crops(pixels: Tensor) -> Tensor:
     views = pixels.flatten(0, 1)[:, None].float()
     zoom = 1 - torch.rand(len(views), 1, 1) / 8
     transform = torch.cat([zoom * torch.eye(2), (1 - zoom) * (2 * torch.rand(len(views), 2, 1) - 1)], dim=2)
-    grid = F.affine_grid(transform.to(pixels.device), list(views.shape), align_corners=False)
-    return F.grid_sample(views, grid, padding_mode="border", align_corners=False).view(pixels.shape)
+    with torch.autocast(pixels.device.type, enabled=False):
+        grid = F.affine_grid(transform.to(pixels.device), list(views.shape), align_corners=False)
+        return F.grid_sample(views, grid, padding_mode="border", align_corners=False).view(pixels.shape)
+
+
+class Data(NamedTuple):
+    train: Loader
+    val: Loader
+    labelled: Labelled | None  # --labels
+
+    @property
+    def loaders(self) -> list[Loader]:
+        """Those of all the images that are trained on."""
+        return [self.train, self.labelled.images] if self.labelled else [self.train]
 
 
 class Trainer:
     """Updates and validation, the same for both stages and for any number of processes."""
 
     def __init__(self, stage: Stage, ranks: Ranks) -> None:
-        self.stage, self.ranks, self.settings = stage, ranks, stage.settings
+        self.stage, self.model, self.settings, self.ranks = stage, stage.model, stage.settings, ranks
         self.on_gpu = ranks.device.type == "cuda"
         self.mixed_precision = self.on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         torch.backends.cudnn.benchmark = True
 
-        backbone = stage.model.extractor.requires_grad_(not self.settings.freeze_backbone)
+        backbone = self.model.extractor.requires_grad_(not self.settings.freeze_backbone)
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if self.on_gpu and ranks.count > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(backbone)
-        rest = [value for name, value in stage.model.named_parameters() if not name.startswith("extractor.")]
+            from timm.layers import convert_sync_batchnorm  # PyTorch's own drops the activation in timm's norms
+
+            convert_sync_batchnorm(backbone)
+        rest = [value for name, value in self.model.named_parameters() if not name.startswith("extractor.")]
         groups = [{"params": list(backbone.parameters())}, {"params": rest}]
         self.optimizer = torch.optim.Adam(groups, betas=(0.9, 0.98), fused=True)
         self.parallel = None
         if ranks.count > 1:
             self.parallel = nn.parallel.DistributedDataParallel(stage, find_unused_parameters=True)
 
-    def update(self, inputs: Tensor, studies: list[Study], step: int, epoch: int) -> dict[str, float]:
+    def update(self, batch: Batch, step: int, epoch: int) -> Scores:
         """One step of Adam on this rank's share of a batch. Returns the means over the whole batch."""
-        settings, ranks = self.settings, self.ranks
+        settings, ranks, studies = self.settings, self.ranks, len(batch.studies)
         torch.manual_seed(int(np.random.SeedSequence([settings.seed, step, ranks.rank]).generate_state(1)[0]))
         scale = min(1, step / max(1, settings.warmup)) * settings.lr_decay**epoch
         for group, rate in zip(self.optimizer.param_groups, (settings.backbone_lr, settings.lr), strict=True):
             group["lr"] = scale * rate
-        batch = len(studies) * ranks.count
-        tokens = ranks.total((self.stage.targets(studies) != IGNORED).sum()).item() / batch
+        own_tokens = sum(len(self.stage.references.ids(study)) for study in batch.studies)
+        tokens = ranks.total(torch.tensor(own_tokens)).item() / (studies * ranks.count)
 
         self.stage.train()
         totals: dict[str, Tensor] = {}
-        for start in range(0, len(studies), settings.batch_size):
+        for start in range(0, studies, settings.batch_size):
             stop = start + settings.batch_size
-            part = inputs[start:stop].to(ranks.device, non_blocking=True)
-            if settings.augment and not settings.freeze_backbone:
-                part = random_crops(part)
-            with self.parallel.no_sync() if self.parallel and stop < len(studies) else nullcontext():
+            with self.parallel.no_sync() if self.parallel and stop < studies else nullcontext():
                 with torch.autocast(ranks.device.type, torch.bfloat16, enabled=self.mixed_precision):
-                    sums = (self.parallel or self.stage)(part, studies[start:stop], tokens)
-                (sums["loss"] / len(studies)).backward()
+                    sums = (self.parallel or self.stage)(batch.part(slice(start, stop)), tokens)
+                (sums["loss"] / studies).backward()
             totals = {name: totals.get(name, 0) + value.detach().to(ranks.device) for name, value in sums.items()}
 
-        norm = nn.utils.clip_grad_norm_(self.stage.parameters(), MAX_GRADIENT_NORM)
-        means = ranks.total(torch.stack([*totals.values(), norm])) / batch
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        means = ranks.total(torch.stack([*totals.values(), norm])) / (studies * ranks.count)
         if not means.isfinite().all():
-            raise UserError(f"the loss is not finite at step {step}; the last good checkpoint is kept; lower --lr")
+            raise UserError(
+                f"the loss is not finite at step {step}; the last good state is kept; go on at a lower --lr"
+            )
         self.optimizer.step()
         self.optimizer.zero_grad()
         return dict(zip(totals, means.tolist(), strict=False))
 
-    @torch.no_grad()
-    def validate(self, loader: Loader) -> tuple[float, dict[str, float]]:
-        self.stage.eval()
-        for buffer in self.stage.buffers() if self.parallel else ():
-            torch.distributed.broadcast(buffer, 0)  # the batch norms' statistics that will be saved
-        measures = []
-        for indices, inputs in loader.in_order(16, self.ranks.rank, self.ranks.count):
-            studies = [loader.studies[index] for index in indices]
-            measures += self.stage.measure(torch.from_numpy(inputs).to(self.ranks.device), studies)
-        if not (measures := self.ranks.joined(measures)):
-            raise UserError("no image of the validation split can be read; check the files named above")
-        score, scores = self.stage.summarise(np.array(measures))
-        if not np.isfinite(score):
-            raise UserError("the validation score is not finite; the last good checkpoint is kept; lower --lr")
-        return float(score), {name: float(value) for name, value in scores.items()}
+    def with_findings(self, images: Loader) -> Labelled:
+        return Labelled(images, self.stage.references.findings(images.studies)[:, :NO_FINDING].astype(np.float32))
 
-    def fit(self, train: Loader, val: Loader, folder: StageFolder, save_every: float) -> None:
-        settings, ranks, model = self.settings, self.ranks, self.stage.model
-        size = settings.batch_size * settings.accumulate * ranks.count
-        per_epoch = -(-len(train.studies) // size)
-        steps = settings.steps or settings.epochs * per_epoch
-        data = fingerprint([*train.studies, *val.studies])
-        done = load_state(folder.state, model, self.optimizer, data) if folder.state.exists() else 0
-        best = read_description(folder.best, CHECKPOINT_FORMAT)["origin"]["score"] if folder.best.exists() else -np.inf
+    def share(self) -> None:
+        """Give every rank the first one's weights and statistics: those that will be saved."""
+        for tensor in self.model.state_dict().values() if self.parallel else ():
+            torch.distributed.broadcast(tensor, 0)
+
+    @torch.no_grad()
+    def validate(self, data: Data) -> Validation:
+        """Calibrate the findings head on the validation split, and score the model there."""
+        model, ranks = self.model, self.ranks
+        self.stage.eval()
+        if model.config.findings and ranks.first:
+            calibrate(
+                model, self.with_findings(data.val), self.with_findings(data.train).labels, self.settings.threshold
+            )
+        self.share()
+        measures = []
+        for indices, inputs in data.val.in_order(16, ranks.rank, ranks.count):
+            features = model.features(torch.from_numpy(inputs).to(ranks.device))
+            measures += self.stage.measure(features, [data.val.studies[index] for index in indices])
+        score, scores = self.stage.summarise(ranks.joined(measures))
+        if not np.isfinite(score):
+            raise UserError("the validation score is not finite; the last good state is kept; go on at a lower --lr")
+        return Validation(float(score), {name: float(value) for name, value in scores.items()})
+
+    def batches(self, data: Data, schedule: Schedule, done: int) -> Iterator[Batch]:
+        """This rank's share of each update's batch."""
+        settings, ranks = self.settings, self.ranks
+        loaders = data.loaders[:1] if settings.freeze_backbone else data.loaders
+
+        def read(loader: Loader, rows: np.ndarray) -> tuple[list[int], Tensor]:
+            indices, inputs = loader.full_batch(rows[ranks.rank :: ranks.count].tolist())
+            return indices, torch.from_numpy(inputs).pin_memory() if self.on_gpu else torch.from_numpy(inputs)
+
+        def batch(rows: tuple[np.ndarray, ...]) -> Batch:
+            indices, inputs = read(data.train, rows[0])
+            studies = [data.train.studies[index] for index in indices]
+            if not data.labelled or settings.freeze_backbone:
+                return Batch(inputs, studies)
+            indices, pixels = read(data.labelled.images, rows[1])
+            return Batch(inputs, studies, (pixels, torch.from_numpy(data.labelled.labels[indices])))
+
+        sizes = [len(loader.studies) for loader in loaders]
+        orders = [shuffled_batches(size, schedule.batch, settings.seed, done, schedule.steps) for size in sizes]
+        return read_ahead(batch, zip(*orders, strict=True))
+
+    def begin(self, data: Data) -> None:
+        """What the starting weights get before any update. It is the same each time, so resuming repeats it."""
+        self.stage.eval()
+        fits_head = self.model.config.findings and self.settings.freeze_backbone and self.settings.stage == "mle"
+        if fits_head and self.ranks.first:
+            sources = [self.with_findings(data.train), *filter(None, [data.labelled])]
+            fit_head(self.model, sources, self.with_findings(data.val))
+        self.share()
+        self.stage.begin(data.train)
+
+    def rescored(self, data: Data, checkpoint: Path) -> Validation | None:
+        """Today's score for a best checkpoint of release 1, which selected by another."""
+        if not checkpoint.exists() or read_checkpoint_description(checkpoint)["format"] > 1:
+            return None
+        self.model.load_state_dict(MPO.load(checkpoint).state_dict(), strict=False)
+        return self.validate(data)
+
+    def fit(self, data: Data, folder: StageFolder, schedule: Schedule, done: int, save_every: float) -> None:
+        ranks, model, studies = self.ranks, self.model, fingerprint([*data.train.studies, *data.val.studies])
+
+        def save_best(about: dict[str, Any]) -> None:
+            if model.config.familiarity:
+                about["familiarity"] = fit_familiarity(model, data.loaders, data.val)
+            model.origin |= about
+            model.save(folder.best)
+
+        def validate(step: int) -> None:
+            validation = self.validate(data)
+            if ranks.first:
+                monitor.validated(step, validation.scores, best=selection.offer(step, validation))
+
+        self.begin(data)
+        selection = Selection(folder, self.settings, schedule, save_best)
         if done:
-            log.info("resuming %s after step %d of %d", folder.path, done, steps)
+            selection.start = self.validate(data) if folder.initial.exists() else None
+            rescored = self.rescored(data, folder.best)
+            if ranks.first:
+                selection.recall(rescored)
+            load_state(folder.state, model, self.optimizer)
+            log.info("resuming %s after step %d of %d", folder.path, done, schedule.steps)
         ranks.wait()
 
-        def read(batch: np.ndarray) -> tuple[Tensor, list[Study]]:
-            indices, inputs = train.full_batch(batch[ranks.rank :: ranks.count].tolist())
-            tensor = torch.from_numpy(inputs)
-            return tensor.pin_memory() if self.on_gpu else tensor, [train.studies[index] for index in indices]
-
-        batches = read_ahead(read, shuffled_batches(len(train.studies), size, settings.seed, done, steps))
         saved_at = time.monotonic()
-        with stop_requests() as stops, closing(Monitor(folder.path, done, steps, ranks.first)) as monitor:
-            for step, (inputs, studies) in enumerate(batches, start=done + 1):
-                monitor.trained(step, self.update(inputs, studies, step, epoch=(step - 1) // per_epoch))
-                if validating := step % per_epoch == 0 or step == steps:
-                    score, scores = self.validate(val)
-                    monitor.validated(step, scores, best=score > best)
-                    if score > best and ranks.first:
-                        model.origin |= {"step": step, "score": score}
-                        model.save(folder.best)
-                    best = max(best, score)
-
+        with stop_requests() as stops, ExitStack() as closer:
+            if ranks.first:
+                monitor = closer.enter_context(closing(Monitor(folder.path, done, schedule.steps)))
+            if not done and folder.initial.exists():
+                validate(0)
+            for step, batch in enumerate(self.batches(data, schedule, done), start=done + 1):
+                means = self.update(batch, step, epoch=(step - 1) // schedule.per_epoch)
+                if ranks.first:
+                    monitor.trained(step, means)
+                if schedule.is_regular(step):
+                    validate(step)
                 stopping = bool(ranks.total(torch.tensor(len(stops))))
-                if ranks.first and (validating or stopping or time.monotonic() - saved_at > save_every):
-                    save_state(folder.state, model, self.optimizer, step, data)
+                is_due = schedule.is_regular(step) or step == schedule.steps or time.monotonic() - saved_at > save_every
+                if ranks.first and (is_due or stopping):
+                    save_state(folder.state, model, self.optimizer, step, studies)
                     saved_at = time.monotonic()
-                if stopping and step < steps:
+                if stopping and step < schedule.steps:
                     ranks.wait()
                     log.info("stopped and saved after step %d; the same command resumes", step)
                     raise SystemExit(128 + max(stops, default=15))
-        if skipped := len(train.skipped) + len(val.skipped):
+            if not schedule.is_regular(schedule.steps):  # after the state is saved, as validation also calibrates
+                validate(schedule.steps)
+        if skipped := sum(len(loader.skipped) for loader in [*data.loaders, data.val]):
             log.warning("%d studies were skipped for an unreadable image; they are named above", skipped)
+        if ranks.first:
+            selection.compare_with_start()
 
 
-def new_model(settings: Settings, dataset: Dataset) -> MPO:
-    backbone = find_backbone(settings.backbone, settings.weights, settings.image_size)
-    cleaning = settings.text
-    if cleaning == "r2gen":
-        cleaning += "-mimic" if settings.dataset == "mimic" else "-iu"
-    reports = (tokenize(study.report, cleaning) for study in dataset.splits["train"])
-    sizes = ("max_length", "views", "width", "layers", "heads", "feed_forward")
-    config = Config(
-        vocabulary=tuple(Vocabulary.build(reports, settings.min_count).tokens),
-        cleaning=cleaning,
-        preprocessing=replace(backbone.preprocessing, equalize=dataset.equalized),
-        backbone=backbone.architecture,
-        **{name: getattr(settings, name) for name in sizes},
-        **adjustable(settings),
+def new_stage(model: MPO, settings: Settings) -> Stage:
+    config, device = model.config, str(model.device)
+    needs_labeler = config.findings or any(name in CLINICAL for name in config.objectives)
+    labeler = load_labeler(settings.labeler, device) if needs_labeler else None
+    references = References(model.vocabulary, config.cleaning, config.max_length, labeler)
+    rewards = Rewards(config.objectives, model.vocabulary, labeler, device)  # so that MLE too fails early without one
+    if settings.stage == "mle":
+        return Likelihood(model, settings, references)
+    return Reinforcement(model, settings, references, rewards)
+
+
+def read_dataset(settings: Settings, record: Record, download: bool, ranks: Ranks) -> Dataset:
+    path, naming = Path(settings.data), Naming.of(asdict(settings))
+    if download and ranks.first:
+        from rrg.data.download import download_iu
+
+        download_iu(path)
+    if not ranks.first:
+        ranks.wait()  # the first rank may have to fetch or draw the data
+    dataset = load_dataset(
+        settings.dataset, path, views=settings.views, sections=settings.sections, naming=naming, record=record
     )
-    model = MPO(config, {"weights": backbone.source})
-    backbone.load_into(model.extractor.network)
-    return model
+    if ranks.first:
+        ranks.wait()
+    return dataset
 
 
-def adjustable(settings: Settings) -> dict[str, Any]:
-    """The part of the model's config that may differ from the starting checkpoint's."""
-    names = ("dropout", "patch_dropout", "fusion", "alpha", "modulation", "findings", "threshold")
-    return {"objectives": parse_objectives(settings.objectives)} | {name: getattr(settings, name) for name in names}
+def prepare_data(stage: Stage, dataset: Dataset, cache: Path, ranks: Ranks) -> Data:
+    """Label the reports and, with a frozen backbone, compute the images' features."""
+    model, settings, config = stage.model, stage.settings, stage.model.config
+    has_labels = settings.labels and config.findings
+    unreported, labels = load_labels(Path(settings.labels), dataset) if has_labels else ([], np.empty(0))
+    for split in ("train", "val"):
+        stage.references.label(dataset.splits[split], cache, ranks)
+    stage.references.describe(dataset.splits["train"])
 
+    def inputs(studies: list[Study]) -> Loader:
+        pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing))
+        if not settings.freeze_backbone:
+            return pixels
+        setup = repr((config.preprocessing, config.views))
+        return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks))
 
-def continued_model(checkpoint: Path, settings: Settings) -> MPO:
-    """The checkpoint's weights under this stage's objectives and fusion. What no longer fits starts afresh."""
-    earlier = MPO.load(checkpoint)
-    model = MPO(replace(earlier.config, **adjustable(settings)), {"weights": earlier.origin["weights"]})
-    afresh: tuple[str, ...] = ()
-    if earlier.config.objectives != model.config.objectives:
-        afresh += ("fusion.expand.", "modulation.")
-    if earlier.config.fusion != model.config.fusion:
-        afresh += ("fusion.",)
-        if earlier.config.fusion != "none":
-            log.warning("the starting checkpoint's fusion is dropped; train a shared MLE stage with --fusion none")
-    model.load_state_dict({k: v for k, v in earlier.state_dict().items() if not k.startswith(afresh)}, strict=False)
-    return model
-
-
-def model_inputs(model: MPO, studies: list[Study], cache: Path | None, ranks: Ranks) -> Loader:
-    """The studies' pixels or, with a `cache`, the frozen backbone's features."""
-    config = model.config
-    pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing))
-    if not cache:
-        return pixels
-    setup = repr((config.preprocessing, config.views))
-    return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks))
+    train, val = inputs(dataset.splits["train"]), inputs(dataset.splits["val"])
+    return Data(train, val, Labelled(inputs(unreported), labels) if unreported else None)
 
 
 def run_stage(
@@ -402,42 +536,53 @@ def run_stage(
     run = run or Path("runs", flags["dataset"])
     folder = StageFolder(run / flags["stage"])
     resuming = folder.started and not overwrite
+    before = folder.read_record() if resuming else {}
     start = folder.starting_checkpoint(init, resuming)
-    earlier = read_description(start, CHECKPOINT_FORMAT)["origin"]["settings"] if start else None
-    settings = resolve(flags, earlier)
-    record = asdict(settings) | {"processes": ranks.count}
+    earlier = trained_with(start) if start else None
+    settings = resolve(folder.resumed_flags(flags) if resuming else flags, earlier)
+    stored = asdict(settings) | {"processes": ranks.count}
 
     with locked(run) if ranks.first else nullcontext():
-        if resuming and folder.already_finished(record):
-            log.info("%s is already finished; pass --overwrite to train it again", folder.path)
+        changes = folder.changes(stored) if resuming else {}
+        if before.get("finished") and not folder.is_extended_by(changes):
+            log.info("%s is already finished; more --epochs extend it, and --overwrite trains it again", folder.path)
             return
 
         # All that can be missing is found here, before anything of an earlier run is touched.
-        if download and ranks.first:
-            from rrg.data.download import download_iu
-
-            download_iu(Path(settings.data))
-        if not ranks.first:
-            ranks.wait()  # the first rank may have to fetch or draw the data
-        dataset = load_dataset(settings.dataset, Path(settings.data), views=settings.views, sections=settings.sections)
-        if ranks.first:
-            ranks.wait()
-        torch.manual_seed(settings.seed)
-        model = (continued_model(start, settings) if start else new_model(settings, dataset)).to(ranks.device)
+        if resuming:
+            split = recall(before["settings"], folder.path, Path(settings.data))
+        else:
+            split = recall(earlier, start.parent, Path(settings.data)) if start and earlier else Record()
+        dataset = read_dataset(settings, split, download, ranks)
         train, val = dataset.splits["train"], dataset.splits["val"]
+        schedule = Schedule(settings, len(train), ranks.count)
+        done = saved_step(folder, [*train, *val], dataset.source) if resuming else 0
+        if done > schedule.steps:
+            raise UserError(f"{folder.path} has done {done} steps, so it cannot end at {schedule.steps}; ask for more")
+        if settings.warmup >= schedule.steps:
+            log.warning("--warmup %d outlasts the stage's %d steps; lower it", settings.warmup, schedule.steps)
+
+        torch.manual_seed(settings.seed)
+        as_format_1 = before.get("begun_in") == 1
+        if start:
+            model = continued_model(start, settings, dataset, as_format_1)
+        else:
+            model = new_model(settings, dataset, as_format_1)
         model.origin |= {"settings": asdict(settings), "layout": dataset.layout, "studies": len(train)}
-        corpus = (tokenize(study.report, model.config.cleaning) for study in train)
-        rewards = Rewards(model.vocabulary, settings, str(ranks.device), corpus)
-        trainer = Trainer({"mle": Likelihood, "rl": Reinforcement}[settings.stage](model, settings, rewards), ranks)
-        cache = (cache or run / "features") if settings.freeze_backbone else None
-        loaders = [model_inputs(model, studies, cache, ranks) for studies in (train, val)]
+        trainer = Trainer(new_stage(model.to(ranks.device), settings), ranks)
+        data = prepare_data(trainer.stage, dataset, cache or run / "features", ranks)
 
         if ranks.first:
-            folder.open(record, start, resuming)
+            if resuming:
+                folder.reopen(stored, changes, done)
+            else:
+                folder.open(stored, start)
+            save_record(folder.path, dataset, data.labelled.images.studies if data.labelled else ())
         ranks.wait()
-        trainer.fit(loaders[0], loaders[1], folder, save_every)
+        trainer.fit(data, folder, schedule, done, save_every)
         if ranks.first:
-            folder.finish(record)
+            folder.finish()
+        ranks.wait()
         log.info("finished: the best checkpoint is %s", folder.best)
 
 

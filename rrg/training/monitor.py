@@ -16,13 +16,11 @@ LOG_EVERY = 10
 
 
 class Monitor:
-    def __init__(self, folder: Path, start: int, steps: int, writes: bool) -> None:
+    def __init__(self, folder: Path, start: int, steps: int) -> None:
         """Entries after update `start` were lost with the process that wrote them, and are dropped."""
-        self.path, self.steps, self.writes = folder / "log.jsonl", steps, writes
-        if not writes:
-            return
+        self.path, self.steps = folder / "log.jsonl", steps
         lines = self.path.read_text().splitlines(keepends=True) if self.path.exists() else []
-        kept = [line for line in lines if line.endswith("}\n") and json.loads(line)["step"] <= start]
+        kept = [line for line in lines if start and line.endswith("}\n") and json.loads(line)["step"] <= start]
         write_text(self.path, "".join(kept))
         self.board = SummaryWriter(str(folder / "tensorboard"), purge_step=start + 1)
         self.bar = tqdm(desc=folder.name, initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
@@ -30,8 +28,6 @@ class Monitor:
         self.start, self.began = start, time.monotonic()
 
     def trained(self, step: int, values: dict[str, float]) -> None:
-        if not self.writes:
-            return
         self.bar.update()
         for name, value in values.items():
             self.recent[name].append(value)
@@ -42,17 +38,15 @@ class Monitor:
             self._write("train", step, means)
 
     def validated(self, step: int, values: dict[str, float], best: bool) -> None:
-        if not self.writes:
-            return
         self._write("val", step, values)
-        left = tqdm.format_interval((time.monotonic() - self.began) / (step - self.start) * (self.steps - step))
+        left = tqdm.format_interval((time.monotonic() - self.began) / max(1, step - self.start) * (self.steps - step))
         scores = ", ".join(f"{name} {value:.4f}" for name, value in values.items())
-        log.info("step %d of %d, %s left; validation: %s%s", step, self.steps, left, scores, " (best)" if best else "")
+        when = f"step {step} of {self.steps}, {left} left" if step else "the starting checkpoint"
+        log.info("%s; validation: %s%s", when, scores, " (best)" if best else "")
 
     def close(self) -> None:
-        if self.writes:
-            self.bar.close()
-            self.board.close()
+        self.bar.close()
+        self.board.close()
 
     def _write(self, split: str, step: int, values: dict[str, float]) -> None:
         with self.path.open("a") as file:

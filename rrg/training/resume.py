@@ -15,24 +15,40 @@ import torch
 from torch import Tensor, optim
 
 from rrg.backbones import current_names, lasting_names
-from rrg.checkpoints import read_tensors, write_tensors
+from rrg.checkpoints import read_description, read_tensors, write_tensors
 from rrg.data.studies import Study
-from rrg.errors import UserError
-from rrg.training.run_folder import RUN_FORMAT
-
-
-def fingerprint(studies: Iterable[Study]) -> str:
-    digest = hashlib.sha256()
-    for study in studies:
-        digest.update(repr((study.id, study.report)).encode())
-    return digest.hexdigest()
-
+from rrg.errors import UserError, log
+from rrg.training.run_folder import RUN_FORMAT, StageFolder
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def fingerprint(studies: Iterable[Study], run_format: int = RUN_FORMAT) -> str:
+    """Of the studies that updates are drawn from, in their order, wherever their files lie."""
+    digest = hashlib.sha256()
+    for study in studies:
+        name = study.id if run_format == 1 else [Path(image).name for image in study.images]
+        digest.update(repr((name, study.report)).encode())
+    return digest.hexdigest()
+
+
+def saved_step(folder: StageFolder, studies: Iterable[Study], source: Path) -> int:
+    """The number of updates done, which must have been on these studies. `source` is the file that lists them."""
+    if not folder.state.exists():
+        return 0
+    description = read_description(folder.state, RUN_FORMAT)
+    if description["data"] != fingerprint(studies, description["format"]):
+        if description["format"] > 1 or source.stat().st_mtime > folder.record.stat().st_mtime:
+            raise UserError(
+                f"the studies have changed since {folder.path} was started; restore them, "
+                f"or go on from its checkpoint with --init {folder.path} and another --run"
+            )
+        log.warning("%s is unchanged, but release 1 read some of its studies otherwise", source)
+    return description["step"]
+
+
 def save_state(path: Path, model: Any, optimizer: optim.Optimizer, step: int, data: str) -> None:
-    """`data` is the fingerprint of the studies that the updates so far were drawn from."""
+    """`data` is the studies' fingerprint."""
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict, model=model.state_dict())
     for name, parameter in model.named_parameters():
         for part, value in optimizer.state.get(parameter, {}).items():
@@ -43,18 +59,15 @@ def save_state(path: Path, model: Any, optimizer: optim.Optimizer, step: int, da
     write_tensors(path, tensors, {"format": RUN_FORMAT, "step": step, "data": data})
 
 
-def load_state(path: Path, model: Any, optimizer: optim.Optimizer, data: str) -> int:
-    """Restore both, and return the number of updates done."""
+def load_state(path: Path, model: Any, optimizer: optim.Optimizer) -> None:
     tensors, description = read_tensors(path, RUN_FORMAT)
-    if description["data"] != data:
-        raise UserError(f"the studies have changed since {path.parent} was started; restore them, or pass --overwrite")
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         part, _, name = key.partition("/")
         parts[part][name] = tensor
     for part in ("model", *MOMENTS):
         parts[part] = current_names(model.extractor.network, parts[part])
-    model.load_state_dict(parts["model"])
+    model.load_state_dict(model.state_dict() | parts["model"])  # format 1 lacks what validation fits
 
     for name, parameter in model.named_parameters():
         if name in parts["exp_avg"]:
@@ -62,7 +75,6 @@ def load_state(path: Path, model: Any, optimizer: optim.Optimizer, data: str) ->
             state = {moment: torch.empty_like(parameter).copy_(parts[moment][name]) for moment in MOMENTS}
             steps = parts["step"].get(name, torch.tensor(float(description["step"])))
             optimizer.state[parameter] = state | {"step": steps.to(parameter.device)}
-    return description["step"]
 
 
 @contextmanager

@@ -10,9 +10,12 @@ from typing import Any
 
 from rrg.errors import UserError, log
 from rrg.files import atomic_folder, read_versioned_json, write_json
-from rrg.training.settings import option_name
+from rrg.training.settings import RETIRED, option_name, upgraded
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
+
+# What may differ when a stage goes on: its length, its rates, and where its files lie.
+CHANGEABLE = ("epochs", "steps", "lr", "backbone_lr", "lr_decay", "data", "image_root", "labels")
 
 
 @dataclass(frozen=True)
@@ -37,24 +40,58 @@ class StageFolder:
         return self.path / "state.safetensors"
 
     @property
+    def earlier_best(self) -> Path:
+        """The best checkpoint of the regular validations, where a last one between two of them did better."""
+        return self.path / "earlier_best.safetensors"
+
+    @property
     def started(self) -> bool:
         return self.state.exists() or self.best.exists()
 
-    def already_finished(self, settings: dict[str, Any]) -> bool:
-        """Refuse to go on with other settings than the stage was started with."""
+    def read_record(self) -> dict[str, Any]:
+        """stage.json. `begun_in` is the format that the stage was begun in, which decides what model it trains."""
         record = read_versioned_json(self.record, RUN_FORMAT)
-        before = record.get("settings", {})
-        changes = [
-            f"{name if name == 'processes' else option_name(name)} {before[name]} -> {value}"
-            for name, value in settings.items()
-            if before.get(name, value) != value
+        return {"begun_in": record["format"], "changes": []} | record
+
+    def resumed_flags(self, flags: dict[str, Any]) -> dict[str, Any]:
+        """The flags, with the stage's own values for those that may change and were left out.
+
+        Release 1 had other defaults, so a stage that it began keeps all of its values.
+        """
+        record = self.read_record()
+        stored = upgraded(record["settings"])
+        kept = {name: stored[name] for name in (stored if record["begun_in"] == 1 else CHANGEABLE)}
+        kept.pop("processes", None)
+        return kept | ({"steps": 0} if "epochs" in flags else {}) | flags
+
+    def changes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:
+        """Each setting that differs from the stage's, as [before, now]. Those that would spoil the run are refused."""
+        before = upgraded(self.read_record()["settings"])
+        changes = {name: [before[name], now] for name, now in settings.items() if before.get(name, now) != now}
+        refused = [
+            f"{name if name == 'processes' else option_name(name)} {old} -> {new}"
+            for name, (old, new) in changes.items()
+            if name not in CHANGEABLE + RETIRED or (name == "labels" and not (old and new))
         ]
-        if changes:
+        if refused:
             raise UserError(
-                f"{self.path} holds a{' finished' if record.get('finished') else 'n unfinished'} stage with other "
-                f"settings ({', '.join(changes)}); repeat its command, choose another --run, or pass --overwrite"
+                f"{self.path} holds a stage with other settings ({', '.join(refused)}); repeat its command, "
+                "choose another --run, or pass --overwrite"
             )
-        return bool(record.get("finished"))
+        return changes
+
+    def is_extended_by(self, changes: dict[str, list[Any]]) -> bool:
+        """Whether these changes give a finished stage more to do."""
+        if not changes.keys() & {"epochs", "steps"}:
+            if rates := [option_name(name) for name in changes if "lr" in name]:
+                raise UserError(f"{self.path} is finished; with another {rates[0]}, give more --epochs or --overwrite")
+            return False
+        if not self.state.exists():
+            raise UserError(
+                f"{self.path} is finished and has no {self.state.name} to go on from; "
+                f"start from its checkpoint with --init {self.path} and another --run, or pass --overwrite"
+            )
+        return True
 
     def starting_checkpoint(self, init: Path | None, resuming: bool) -> Path | None:
         """The checkpoint that `--init` names; for the RL stage by default the best of the run's MLE stage."""
@@ -71,12 +108,18 @@ class StageFolder:
             )
         return find_checkpoint(mle.path)
 
-    def open(self, settings: dict[str, Any], start: Path | None, resuming: bool) -> None:
-        """Make the folder ready for training. Unless resuming, that discards what it held."""
-        if resuming:
-            for scratch in self.path.glob(".*.tmp"):  # left by a writer that was killed
-                scratch.unlink()
-            return
+    def reopen(self, settings: dict[str, Any], changes: dict[str, list[Any]], step: int) -> None:
+        """Make the folder ready to go on after `step`, and record what changes from there."""
+        for scratch in self.path.glob(".*.tmp"):  # left by a writer that was killed
+            scratch.unlink()
+        record = self.read_record()
+        if changes:
+            record["changes"].append({"after_step": step} | changes)
+            log.info("from here on: %s", ", ".join(f"{option_name(name)} {now}" for name, (_, now) in changes.items()))
+        write_json(self.record, record | {"format": RUN_FORMAT, "finished": False, "settings": settings})
+
+    def open(self, settings: dict[str, Any], start: Path | None) -> None:
+        """Make the folder ready for a new stage, which discards what it held."""
         with atomic_folder(self.path) as fresh:
             if start:
                 shutil.copyfile(start, fresh / self.initial.name)
@@ -86,9 +129,9 @@ class StageFolder:
                 "%s still comes from the earlier MLE stage; train it again with --overwrite", self.path.with_name("rl")
             )
 
-    def finish(self, settings: dict[str, Any]) -> None:
-        write_json(self.record, {"format": RUN_FORMAT, "finished": True, "settings": settings})
-        self.state.unlink()
+    def finish(self) -> None:
+        """The state stays, so that the stage can be made longer."""
+        write_json(self.record, self.read_record() | {"finished": True})
 
 
 @contextmanager

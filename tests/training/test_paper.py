@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torchvision.models import resnet
 import evaluate
 import train
 from mpo import MPO
+from rrg.checkpoints import read_tensors
 
 
 def documented_commands():
@@ -44,7 +46,8 @@ def test_the_mimic_rl_stage_runs_as_typed(stand_ins):
     succeed(train, "--stage rl --dataset mimic")
     before, after = (MPO.load(f"runs/mimic/{stage}/best.safetensors") for stage in ("mle", "rl"))
     assert torch.equal(before.extractor.network.conv1.weight, torch.load("backbone.pth")["conv1.weight"])
-    assert not torch.equal(before.extractor.network.conv1.weight, after.extractor.network.conv1.weight)
+    last = read_tensors(Path("runs/mimic/rl/state.safetensors"), 2)[0]["model/extractor.network.conv1.weight"]
+    assert not torch.equal(before.extractor.network.conv1.weight, last)
     assert after.origin["settings"]["labeler"] == "chexbert" and after.config.preprocessing.equalize
 
 

@@ -1,59 +1,86 @@
 import numpy as np
 import pytest
 
-from rrg.text import Vocabulary, tokenize
-from rrg.training.rewards import Rewards
-from rrg.training.settings import Settings
+from rrg.metrics.clinical import clinical_scores, positives
+from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
+from rrg.rules import RuleLabeler
+from rrg.text import END, Vocabulary, tokenize
+from rrg.training.references import Reference
+from rrg.training.rewards import Rewards, Sample, clinical_rewards
 
 NORMAL, ABNORMAL = "The heart is normal. No effusion.", "The heart is enlarged. No effusion."
-CORPUS = [tokenize(NORMAL), tokenize(ABNORMAL)]
-VOCABULARY = Vocabulary.build(CORPUS, 1)
+LEFT, RIGHT = "The heart is enlarged. Left effusion.", "The heart is enlarged. Right effusion."
+VOCABULARY = Vocabulary.build(map(tokenize, [NORMAL, LEFT, RIGHT]), 1)
+ALL = "bleu1,bleu2,bleu3,bleu4,rouge_l,f1,abnormal_f1,precision,recall"
 
 
-def rewards(report, reference, objectives, ended=True, **changes):
-    plain = {"flaw_penalty": 0, "finding_bonus": 0, "brevity": 1}
-    settings = Settings(stage="rl", objectives=objectives, **plain | changes)
-    ids = VOCABULARY.encode(report.split(), 99)[: None if ended else -1]
-    return Rewards(VOCABULARY, settings, "cpu", CORPUS)([ids], [tokenize(reference)])[0]
+def findings(*texts):
+    return positives(RuleLabeler()(texts))
+
+
+def sample(report, reference, ended=True, prompt=None):
+    ids = VOCABULARY.encode(report.lower().replace(".", " .").split(), 999)
+    told = prompt and findings(prompt)[0, :13]
+    return Sample(ids if ended else ids[:-1], Reference(tokenize(reference), findings(reference)[0]), told)
+
+
+def judged(objectives, *samples, **options):
+    return Rewards(objectives.split(","), VOCABULARY, RuleLabeler(), "cpu")(samples, **options)
 
 
 def test_the_reference_earns_every_reward_in_full():
-    names = "bleu1,bleu2,bleu3,bleu4,rouge_l,f1,precision,recall"
-    assert rewards(" ".join(CORPUS[1]), ABNORMAL, names) == pytest.approx(np.ones(8), abs=1e-6)
+    assert judged(ALL, sample(ABNORMAL, ABNORMAL)).rewards[0] == pytest.approx(np.ones(9), abs=1e-6)
 
 
 def test_columns_follow_the_order_of_the_objectives():
-    assert rewards(" ".join(CORPUS[0]), ABNORMAL, "f1,bleu1") == pytest.approx([0, 8 / 9])
+    assert judged("f1,bleu1", sample(NORMAL, ABNORMAL)).rewards[0] == pytest.approx([0, 8 / 9])
 
 
 def test_the_end_token_counts():
-    text = " ".join(CORPUS[0])
-    assert (rewards(text, NORMAL, "bleu4,rouge_l", ended=False) < rewards(text, NORMAL, "bleu4,rouge_l") - 0.05).all()
+    cut, whole = judged("bleu4,rouge_l", sample(NORMAL, NORMAL, ended=False), sample(NORMAL, NORMAL)).rewards
+    assert (cut < whole - 0.05).all()
 
 
-def test_brevity_lengthens_the_reference_for_bleu_alone():
-    assert rewards(" ".join(CORPUS[0]), NORMAL, "bleu1,rouge_l", brevity=1.2) == pytest.approx([np.exp(-0.2), 1])
+def test_the_mean_rewards_are_the_reported_scores():
+    pairs = [(NORMAL, NORMAL), (ABNORMAL, LEFT), (LEFT, NORMAL), ("No effusion.", RIGHT), (RIGHT, LEFT)]
+    samples, tokens = [sample(*pair) for pair in pairs], [list(map(tokenize, pair)) for pair in pairs]
+    expected = clinical_scores(*(findings(*side) for side in zip(*pairs, strict=True)))
+    clinical = [expected[name] for name in ALL.split(",")[5:]]
+    text = [*bleu(sum(bleu_counts(*pair) for pair in tokens)), np.mean([rouge_l(*pair) for pair in tokens])]
+    assert judged(ALL, *samples).rewards.mean(0)[5:] == pytest.approx(clinical)
+    assert judged(ALL, *samples, as_reported=True).rewards.mean(0) == pytest.approx(text + clinical)
 
 
-def test_a_true_finding_earns_a_bonus_a_false_one_costs_and_no_finding_earns_none():
-    def f1(report, reference):
-        return rewards(" ".join(tokenize(report)), reference, "f1", finding_bonus=1)[0]
-
-    assert f1(ABNORMAL, ABNORMAL) > f1(NORMAL, NORMAL) > f1(NORMAL, ABNORMAL) == 0 > f1(ABNORMAL, NORMAL)
+def test_a_reports_abnormal_f1_is_what_it_adds_to_the_pooled_score():
+    rng = np.random.default_rng(0)
+    true = rng.random((2000, 14)) < 0.2
+    stated = true ^ (rng.random(true.shape) < 0.3)
+    changed = stated.copy()
+    changed[0] = true[0]
+    before, after = (clinical_rewards(one, true)["abnormal_f1"] for one in (stated, changed))
+    assert after[0] - before[0] == pytest.approx(len(true) * (after.mean() - before.mean()), rel=0.01)
+    assert after[0] > before[0]
 
 
 @pytest.mark.parametrize(
-    ("report", "flawed"),
+    ("report", "flaws"),
     [
-        ("no effusion . the heart is enlarged .", False),
-        ("no effusion . no effusion .", True),
-        ("the heart is normal . no effusion", True),
-        ("the heart is normal . the heart is enlarged .", True),
-        ("the heart is . no effusion .", True),
-        ("the heart is normal . . no effusion .", True),
-        (".", True),
+        ("Left effusion. The heart is enlarged.", 0),
+        ("Effusion.", 0),
+        ("Right effusion.", 1),
+        ("No effusion. No effusion.", 1),
+        ("No effusion. " * 20, 1),
+        ("The heart is normal. No effusion", 1),
+        ("The heart is normal. The heart is enlarged.", 1),
+        ("The heart is. No effusion.", 1),
+        ("", 1),
     ],
 )
-def test_flaws_cost_every_objective_and_a_clinical_one_twice(report, flawed):
-    cost = rewards(report, NORMAL, "bleu1,f1") - rewards(report, NORMAL, "bleu1,f1", flaw_penalty=1)
-    assert 2 * cost[0] == pytest.approx(cost[1]) and (cost[0] > 0) == flawed
+def test_each_kind_of_flaw_counts_once(report, flaws):
+    assert judged("bleu1", sample(report, LEFT)).flaws == [flaws]
+
+
+@pytest.mark.parametrize(("prompt", "flaws"), [(ABNORMAL, 0), (NORMAL, 1), (LEFT, 1), ("Left effusion.", 2)])
+def test_each_departure_from_the_prompt_is_a_flaw(prompt, flaws):
+    one = sample(ABNORMAL, NORMAL, prompt=prompt)
+    assert END in one.ids and judged("bleu1", one).flaws == [flaws]

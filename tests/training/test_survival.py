@@ -16,7 +16,7 @@ from tiny import SIZES, refusal, succeed
 import train
 from mpo import MPO
 from rrg import files
-from rrg.checkpoints import read_description
+from rrg.checkpoints import read_description, read_tensors
 from rrg.training import run_folder as runs
 
 # A server that has imported PyTorch once starts each trainer in an instant.
@@ -30,11 +30,10 @@ def command(drawings, run, stage, steps=14):
 
 
 def trainer(arguments, updates):
-    """Train, announcing each update, and keep the last weights, which a finished stage does not."""
+    """Train, announcing each update."""
     torch.set_num_threads(1)
-    update, finish = train.Trainer.update, runs.StageFolder.finish
+    update = train.Trainer.update
     train.Trainer.update = lambda *args, **kwargs: updates.send(1) or update(*args, **kwargs)
-    runs.StageFolder.finish = lambda self, record: (shutil.copy(self.state, self.path / "last"), finish(self, record))
     train.main(arguments.split())
 
 
@@ -69,7 +68,7 @@ def test_a_stage_that_is_stopped_twice_and_killed_ten_times_ends_as_an_unbroken_
     folder, chance = runs.StageFolder(tmp_path / stage), random.Random(stage)
 
     def saved_step():
-        return read_description(folder.state, 1)["step"]
+        return read_description(folder.state, 2)["step"]
 
     for number, stop in enumerate([signal.SIGTERM, signal.SIGINT], start=1):
         assert run_until(trainer, arguments, stop, after=1) == 128 + stop
@@ -84,7 +83,7 @@ def test_a_stage_that_is_stopped_twice_and_killed_ten_times_ends_as_an_unbroken_
             MPO.load(folder.best)
 
     assert run_until(trainer, arguments) == 0
-    for name in ("last", "best.safetensors"):
+    for name in ("state.safetensors", "best.safetensors"):
         assert files.sha256(folder.path / name) == files.sha256(unbroken / stage / name)
     assert not list(folder.path.glob(".*"))
     logs = [[json.loads(line) for line in (run / stage / "log.jsonl").open()] for run in (tmp_path, unbroken)]
@@ -114,10 +113,10 @@ def test_twenty_kills_never_leave_half_of_an_exported_folder(tmp_path):
 def fail_at(monkeypatch, step, failure):
     update = train.Trainer.update
 
-    def failing(self, inputs, studies, number, epoch):
+    def failing(self, batch, number, epoch):
         if number == step:
             failure(self)
-        return update(self, inputs, studies, number, epoch)
+        return update(self, batch, number, epoch)
 
     monkeypatch.setattr(train.Trainer, "update", failing)
 
@@ -139,12 +138,30 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(drawings, tmp_path, mo
     assert "not finite at step 6" in refusal(train, command(drawings, tmp_path, "mle"))
     assert all(value.isfinite().all() for value in MPO.load(tmp_path / "mle/best.safetensors").parameters())
 
+    monkeypatch.undo()
+    assert "after step 5 of 7" in succeed(train, command(drawings, tmp_path, "mle", 7) + " --lr 1e-4").stderr
+    record = json.loads((tmp_path / "mle/stage.json").read_text())
+    assert record["changes"] == [{"after_step": 5, "steps": [14, 7], "lr": [0.002, 0.0001]}]
+
+
+@pytest.mark.parametrize("stage", ["mle", "rl"])
+def test_a_stage_that_is_extended_on_moved_data_ends_as_one_that_was_that_long(drawings, unbroken, tmp_path, stage):
+    init = f" --init {unbroken}/mle" if stage == "rl" else ""
+    moved = shutil.copytree(drawings, tmp_path / "moved")
+    for data, steps in ((drawings, 3), (drawings, 8), (moved, 14)):  # none of them ends an epoch
+        assert run_until(trainer, command(data, tmp_path, stage, steps) + init) == 0
+    for name in ("state.safetensors", "best.safetensors"):
+        ours, theirs = (read_tensors(run / stage / name, 2)[0] for run in (tmp_path, unbroken))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
 
 def test_a_finished_stage_is_only_replaced_on_request(drawings, unbroken, tmp_path):
     run = shutil.copytree(unbroken, tmp_path / "run")
     before = files.sha256(run / "mle/best.safetensors")
     assert "already finished" in succeed(train, command(drawings, run, "mle")).stderr
-    assert "--steps 14 -> 1, --lr 0.002 -> 0.1" in refusal(train, command(drawings, run, "mle", 1) + " --lr 0.1")
+    assert "--seed 0 -> 1" in refusal(train, command(drawings, run, "mle") + " --seed 1")
+    assert "give more --epochs" in refusal(train, command(drawings, run, "mle") + " --lr 0.1")
+    assert "has done 14 steps" in refusal(train, command(drawings, run, "mle", 1))
     assert "gone.pth" in refusal(train, command(drawings, run, "mle", 1) + " --overwrite --weights gone.pth")
     assert "was not started from" in refusal(train, command(drawings, run, "rl") + f" --init {run}/rl")
     assert files.sha256(run / "mle/best.safetensors") == before
@@ -175,21 +192,3 @@ def test_a_corrupt_image_is_skipped_counted_and_named(drawings, tmp_path, flags)
         path.write_bytes(path.read_bytes()[:150])
     notices = succeed(train, f"{command(data, tmp_path, 'mle', 5)} {flags}").stderr
     assert "2 studies were skipped" in notices and all(str(path) in notices for path in spoilt)
-
-
-def test_a_stale_or_damaged_feature_cache_is_noticed(drawings, tmp_path):
-    data = shutil.copytree(drawings, tmp_path / "data")
-    arguments = command(data, tmp_path, "mle", 1) + " --freeze-backbone --overwrite"
-
-    def stale_shards():
-        return succeed(train, arguments).stderr.count("stale or damaged")
-
-    assert stale_shards() == stale_shards() == 0
-    annotation = json.loads((data / "annotation.json").read_text())
-    shutil.copyfile(*(data / "images" / annotation["train"][index]["image_path"][0] for index in (0, 1)))
-    assert stale_shards() == 1
-    for shard in (tmp_path / "features").iterdir():
-        os.truncate(shard, 300)
-    assert stale_shards() == 2
-    succeed(train, f"{arguments} --seed 1")  # other backbone weights
-    assert len(list((tmp_path / "features").iterdir())) == 4

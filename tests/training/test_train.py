@@ -1,24 +1,33 @@
 """The losses, the settings, and several processes."""
 
 import json
+import shutil
 import socket
-from dataclasses import replace
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 from tiny import SIZES, noise, python, refusal, succeed, tiny_model
 
 import train
 from mpo import MPO
+from rrg.data.datasets import load_dataset
 from rrg.data.loader import shuffled_batches
 from rrg.data.studies import Study
 from rrg.text import END
 from rrg.training.processes import Ranks
-from rrg.training.rewards import Rewards
 from rrg.training.settings import Settings, resolve
+from rrg.training.start import continued_model
 
-PLAIN = {"flaw_penalty": 0, "anchor": 0}
+PLAIN = {"flaw_penalty": 0, "kl": 0, "augment": False}
+CPU = Ranks(torch.device("cpu"))
+
+
+def labelled_stage(model, studies, folder, **settings):
+    stage = train.new_stage(model, Settings(**settings))
+    stage.references.label(studies, folder, CPU)
+    return stage
 
 
 def gradient(model):
@@ -42,38 +51,67 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline):
     (-(chances * (grid @ table.T)).sum(1).mean()).backward()
     exact = gradient(model)
 
-    def rewards(samples, references):
-        return table[[reports.index(tuple(ids)) for ids in samples]].numpy()
+    def rewards(samples):
+        return table[[reports.index(tuple(sample.ids)) for sample in samples]].numpy(), np.zeros(len(samples))
 
     model.zero_grad()
-    stage = train.Reinforcement(model, Settings(stage="rl", interval=0.5, baseline=baseline, **PLAIN), rewards)
-    count = 12_000
-    (stage.train()(features.expand(count, -1, -1), [Study("", (), "a")] * count, 1)["loss"] / count).backward()
+    stage = train.new_stage(model, Settings(stage="rl", interval=0.5, baseline=baseline, **PLAIN))
+    stage.rewards, count = rewards, 12_000
+    batch = train.Batch(features.expand(count, -1, -1), [Study("", (), "a")] * count)
+    (stage.train()(batch, 1)["loss"] / count).backward()
     assert (gradient(model) - exact).norm() < 0.08 * exact.norm()
 
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
-def test_every_part_learns_under_bf16_autocast(stage):
-    model = tiny_model()
-    settings = Settings(stage=stage, **PLAIN)
-    rewards = Rewards(model.vocabulary, settings, "cpu", [])
-    task = (train.Likelihood if stage == "mle" else train.Reinforcement)(model, settings, rewards)
-    trainer = train.Trainer(task, Ranks(torch.device("cpu")))
+def test_every_part_learns_under_bf16_autocast(stage, tmp_path):
+    model, studies = tiny_model(), [Study("", (), "large effusion")] * 4
+    trainer = train.Trainer(labelled_stage(model, studies, tmp_path, stage=stage), CPU)
     trainer.mixed_precision = True
     before = {name: value.clone() for name, value in model.named_parameters()}
-    trainer.update(noise(4), [Study("", (), "large effusion")] * 4, step=200, epoch=0)
-    idle = {"mle": {"modulation.weight"}, "rl": {"findings.head.weight", "findings.head.bias"}}
+    trainer.update(train.Batch(noise(4), studies), step=200, epoch=0)
+    idle = {"mle": {"modulation.weight", "fusion.expand.weight"}, "rl": set()}
     unchanged = {name for name, value in model.named_parameters() if torch.equal(value, before[name])}
     assert {name for name in unchanged if not name.endswith("key.bias")} == idle[stage]
 
 
-def test_rl_is_told_the_true_findings_only_at_clinical_preferences():
-    model, settings = tiny_model(), Settings(stage="rl", **PLAIN)
-    stage = train.Reinforcement(model, settings, Rewards(model.vocabulary, settings, "cpu", []))
-    features, studies = torch.randn(2, 4, 512), [Study("", (), "Large effusion.")] * 2
-    fluent, clinical = stage.prompt(features, torch.eye(2)[:, None], studies)
-    assert clinical[0].nonzero().tolist() == [[9]]
-    assert torch.equal(fluent, model.findings.likely(features, torch.eye(2)[:, None])[0])
+def test_labels_without_reports_train_the_head_where_they_are_known(tmp_path):
+    model, studies = tiny_model(), [Study("", (), "large effusion")] * 2
+    stage, labels = labelled_stage(model, studies, tmp_path, augment=False).eval(), torch.full((2, 13), torch.nan)
+    labels[:, 3] = 1
+    alone, joined = (
+        torch.autograd.grad(stage(train.Batch(noise(2), studies, more), 1)["loss"], model.findings.head.bias)[0]
+        for more in (None, (noise(2), labels))
+    )
+    assert (joined - alone).nonzero().tolist() == [[3]]
+
+
+@pytest.mark.parametrize("stage", ["mle", "rl"])
+def test_validation_never_prompts_with_the_true_findings(stage, tmp_path):
+    model, studies = tiny_model(), [Study("", (), "large effusion")] * 2
+    task, prompts = labelled_stage(model, studies, tmp_path, stage=stage).eval(), []
+    model.findings.offset -= 1e4
+    model.findings.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0].max()))
+    task.measure(torch.randn(2, 4, 512), studies)
+    assert prompts and max(prompts) == 0
+
+
+def test_without_fusion_training_prompts_as_inference_does(tmp_path):
+    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 8
+    model.findings.head.weight.data.zero_()
+    stage, prompts = labelled_stage(model, studies, tmp_path, stage="rl", **PLAIN).train(), []
+    model.findings.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0]))
+    stage.losses(torch.randn(8, 4, 512), studies, 1)
+    model.generate(torch.randn(8, 4, 512), [(0, 1)])
+    assert torch.equal(*prompts)
+
+
+def test_kl_is_nothing_at_the_start_and_pulls_back_to_it(tmp_path):
+    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 4
+    stage = labelled_stage(model, studies, tmp_path, stage="rl", kl=1000).train()
+    assert stage.losses(torch.randn(4, 4, 512), studies, 1)["kl"].item() == pytest.approx(0, abs=1e-4)
+    model.decoder.out.bias.data[5] += 3
+    stage.losses(torch.randn(4, 4, 512), studies, 1)["loss"].backward()
+    assert model.decoder.out.bias.grad.argmax() == 5
 
 
 def test_random_crops_never_mirror():
@@ -104,8 +142,29 @@ def test_the_paper_recipe_has_the_papers_values(dataset, stated):
         1e-6,
         1e-5,
     )
-    assert (rl.baseline, rl.modulation, rl.anchor, rl.flaw_penalty, rl.finding_bonus) == ("greedy", False, 0, 0, 0)
-    assert resolve({"stage": "rl", "dataset": dataset}, vars(replace(mle, recipe="default"))).modulation
+    assert (rl.baseline, rl.modulation, rl.kl, rl.flaw_penalty, rl.balance) == ("greedy", False, 0, 0, False)
+    assert resolve({"stage": "rl", "dataset": dataset, "recipe": "default"}, vars(mle)).modulation
+
+
+@pytest.mark.parametrize(
+    "ablation", [{"modulation": False}, {"findings": False}, {"baseline": "greedy"}, {"kl": 0}, {"threshold": 0.3}]
+)
+def test_an_ablation_carries_over_from_mle_to_rl(ablation):
+    mle = resolve({"stage": "mle", "dataset": "custom"} | ablation)
+    assert ablation.items() <= vars(resolve({"stage": "rl", "dataset": "custom"}, vars(mle))).items()
+
+
+def test_another_data_set_brings_its_own_preset():
+    iu = vars(resolve({"stage": "mle", "dataset": "iu", "width": 64, "labels": "labels.csv"}))
+    tuned = resolve({"stage": "mle", "dataset": "mimic"}, iu)
+    assert (tuned.labeler, tuned.objectives, tuned.max_length, tuned.views) == ("chexbert", "bleu1,f1", 100, 1)
+    assert (tuned.width, tuned.data, tuned.labels) == (64, "data/mimic", "")
+
+
+def test_retired_flags_are_accepted_and_say_that_they_do_nothing(caplog):
+    flags = {"stage": "rl", "dataset": "custom"}
+    assert resolve(flags | {"anchor": 0.4, "brevity": 1.2, "finding_bonus": 1e-6}) == resolve(flags)
+    assert caplog.text.count("has no effect") == 3
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +185,9 @@ def trained(drawings, tmp_path_factory):
         ("--stage rl --init TRAINED --objectives bleu1,nowhere:score", "PYTHONPATH"),
         ("--stage rl --init TRAINED --objectives bleu1,os:system", "Python's own library"),
         ("--stage rl --init TRAINED --labeler chexbert", "--labeler rules"),
+        ("--stage rl --init TRAINED/mle/state.safetensors", "state for resuming"),
+        ("--stage mle --labels gone.csv", "gone.csv"),
+        ("--stage mle --recipe paper --labels labels.csv", "findings head"),
         ("--stage mle --weights pretrained", "--weights random"),
         ("--stage mle --weights gone.pth", "gone.pth"),
         ("--stage mle --backbone vgg", "unknown backbone"),
@@ -150,9 +212,53 @@ def test_a_reward_of_ones_own_is_trained_and_logged(trained, tmp_path, monkeypat
     (tmp_path / "mine.py").write_text("def brevity(reports, references):\n    return [-len(r) for r in reports]\n")
     monkeypatch.chdir(tmp_path)
     succeed(train, f"--stage rl --dataset synthetic --init {trained} --objectives bleu4,recall,mine:brevity --steps 1")
-    first = json.loads((tmp_path / "runs/synthetic/rl/log.jsonl").read_text().splitlines()[0])
-    assert first["mine:brevity"] < -5 and {"loss", "reward", "bleu4", "recall"} < first.keys()
+    start, first, _ = map(json.loads, (tmp_path / "runs/synthetic/rl/log.jsonl").read_text().splitlines())
+    assert (start["split"], start["step"]) == ("val", 0)
+    assert first["mine:brevity"] < -5 and {"loss", "reward", "shaped_reward", "bleu4", "recall"} < first.keys()
     assert list((tmp_path / "runs/synthetic/rl/tensorboard").glob("events*"))
+
+
+def test_a_stage_that_never_beats_its_start_keeps_it_and_says_so(trained, tmp_path):
+    notices = succeed(
+        train, f"--stage rl --dataset synthetic --init {trained} --run {tmp_path} --steps 2 --lr 0"
+    ).stderr
+    assert "never beat its starting checkpoint" in notices
+    assert MPO.load(tmp_path / "rl/best.safetensors").origin["step"] == 0
+
+
+def test_validation_can_come_every_few_steps_and_a_long_warm_up_is_named(drawings, tmp_path):
+    flags = f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} {SIZES} --batch-size 4 --steps 5"
+    assert "--warmup 20 outlasts" in succeed(train, f"{flags} --validate-every 2").stderr
+    entries = map(json.loads, (tmp_path / "mle/log.jsonl").read_text().splitlines())
+    assert [entry["step"] for entry in entries if entry["split"] == "val"] == [2, 4, 5]
+
+
+def test_fine_tuning_learns_new_words_and_keeps_the_known_ones(drawings, trained, tmp_path):
+    data = shutil.copytree(drawings, tmp_path / "data")
+    annotation = json.loads((data / "annotation.json").read_text())
+    for record in annotation["train"] + annotation["val"]:
+        record["report"] = "Unremarkable thorax. " + record["report"]
+    (data / "annotation.json").write_text(json.dumps(annotation))
+    flags = f"--stage mle --dataset synthetic --data {data} --init {trained} --run {tmp_path} --max-length 60"
+    notices = succeed(train, f"{flags} --steps 12 --warmup 0 --lr 0.02").stderr
+    assert "grows by 2" in notices and "0.0% of the training words are unknown" in notices
+    earlier, tuned = (MPO.load(run / "mle/best.safetensors") for run in (trained, tmp_path))
+    ((found,),) = tuned.generate(noise(1, size=32), [(1, 0)], beam=1)
+    assert tuned.vocabulary.decode(found.ids)[:2] == ["unremarkable", "thorax"] and tuned.config.max_length == 60
+
+    settings = Settings(**tuned.origin["settings"])
+    start = continued_model(trained / "mle/best.safetensors", settings, load_dataset("synthetic", data, views=1)).eval()
+    known, features, tokens = len(earlier.vocabulary), torch.randn(1, 1, 512), torch.tensor([[3, 9, 1]])
+    before, after = (one(one.encode(features, torch.eye(2)[None, :1]), tokens) for one in (earlier, start))
+    torch.testing.assert_close(after[..., :known], before)
+
+
+def test_references_are_labelled_once_to_disk(drawings, tmp_path, monkeypatch):
+    flags = f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} {SIZES} --steps 1 --overwrite"
+    succeed(train, flags)
+    monkeypatch.setattr("rrg.rules.RuleLabeler.__call__", None)
+    succeed(train, flags)
+    assert len(list((tmp_path / "features").glob("findings-*"))) == 2
 
 
 ON_EACH_RANK = """

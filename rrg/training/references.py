@@ -1,0 +1,84 @@
+"""A study's own report as training needs it: the ids to learn, the tokens to score against, and the findings."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from rrg import __version__
+from rrg.data.studies import Study
+from rrg.errors import log
+from rrg.files import atomic
+from rrg.metrics.clinical import positives
+from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, Labeler
+from rrg.text import UNKNOWN, Vocabulary, default_protocol, reference_tokens, tokenize
+from rrg.training.processes import Ranks
+
+LABELLED_AT_ONCE = 256
+DESCRIBED = 20_000  # the reports from which the shares of unknown words and of cut reports are estimated
+TOO_MANY_UNKNOWN = 0.2
+
+
+class Reference(NamedTuple):
+    tokens: list[str]
+    findings: np.ndarray | None  # the positive observations [14], where training has a labeler
+
+
+class References:
+    def __init__(self, vocabulary: Vocabulary, cleaning: str, max_length: int, labeler: Labeler | None) -> None:
+        self.vocabulary, self.cleaning, self.max_length, self.labeler = vocabulary, cleaning, max_length, labeler
+        self._findings: dict[str, np.ndarray] = {}
+
+    def __call__(self, study: Study) -> Reference:
+        return Reference(self.tokens(study), self._findings.get(study.report))
+
+    def ids(self, study: Study) -> list[int]:
+        return self.vocabulary.encode(tokenize(study.report, self.cleaning), self.max_length)
+
+    def tokens(self, study: Study) -> list[str]:
+        protocol = default_protocol(self.cleaning)
+        return reference_tokens(study.report, self.cleaning, self.vocabulary, self.max_length, protocol)
+
+    def findings(self, studies: Sequence[Study]) -> np.ndarray:
+        """The positive observations [N, 14] of studies that `label` has seen."""
+        return np.array([self._findings[study.report] for study in studies])
+
+    def label(self, studies: Sequence[Study], folder: Path, ranks: Ranks) -> None:
+        """Find the studies' observations once. The file in `folder` serves later stages and other runs too."""
+        if not self.labeler:
+            return
+        texts = [" ".join(self.tokens(study)) for study in studies]
+        digest = hashlib.sha256("\n".join([self.labeler.name, __version__, *texts]).encode(errors="replace"))
+        path = folder / f"findings-{digest.hexdigest()[:20]}.bin"
+        is_whole = path.exists() and path.stat().st_size == len(texts) * len(OBSERVATIONS)
+        if not all(ranks.joined([is_whole])):
+            mine = np.array_split(np.arange(len(texts)), ranks.count)[ranks.rank]
+            rows: list[np.ndarray] = []
+            for start in tqdm(range(0, len(mine), LABELLED_AT_ONCE), "labelling", leave=False, disable=None):
+                rows += list(positives(self.labeler([texts[i] for i in mine[start : start + LABELLED_AT_ONCE]])))
+            rows = ranks.joined(rows)
+            if ranks.first:
+                with atomic(path) as scratch:
+                    np.array(rows).tofile(scratch)
+            ranks.wait()
+        found = np.fromfile(path, bool).reshape(len(texts), -1)
+        self._findings.update(zip((study.report for study in studies), found, strict=True))
+
+    def describe(self, studies: Sequence[Study]) -> None:
+        """Say how much of these reports the model can learn, and what they find."""
+        reports = [tokenize(study.report, self.cleaning) for study in studies[:: 1 + len(studies) // DESCRIBED]]
+        known = set(self.vocabulary.tokens) - {UNKNOWN}
+        unknown = np.mean([token not in known for report in reports for token in report])
+        cut = np.mean([len(report) >= self.max_length - 1 for report in reports])
+        log.info(
+            f"vocabulary: {len(self.vocabulary.tokens):,} tokens; {unknown:.1%} of the training words are unknown, "
+            f"and {cut:.1%} of the reports are cut at --max-length {self.max_length}"
+        )
+        if unknown > TOO_MANY_UNKNOWN:
+            log.warning("the model cannot write unknown words; an MLE stage learns those that reach --min-count")
+        if self.labeler:
+            shares = zip(OBSERVATIONS[:NO_FINDING], self.findings(studies).mean(0), strict=False)
+            log.info("findings in training: %s", ", ".join(f"{name} {share:.1%}" for name, share in shares))
