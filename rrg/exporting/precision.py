@@ -47,11 +47,11 @@ def to_int8(
 
 def _mean_features(encoder: onnx.ModelProto, feeds: Feeds) -> np.ndarray:
     session = ort.InferenceSession(encoder.SerializeToString(), providers=[CPU])
-    return np.mean([session.run(["features"], feed)[0].mean(axis=(0, 1)) for feed in feeds], axis=0)
+    return np.mean([session.run(["features"], feed)[0] for feed in feeds], axis=0)
 
 
 def _shift_features(graph: onnx.GraphProto, shift: np.ndarray) -> None:
-    """Rounded weights move each channel's mean. Left so, ordinary images would be unfamiliar three times as often."""
+    """Rounding moves each feature's mean, which would bias the probabilities and make ordinary images unfamiliar."""
     index, last = next((index, node) for index, node in enumerate(graph.node) if "features" in node.output)
     last.output[0] = "rounded_features"
     graph.node.insert(index + 1, helper.make_node("Add", ["rounded_features", "feature_shift"], ["features"]))

@@ -58,7 +58,7 @@ def test_int8_takes_any_backbone_and_keeps_the_mean_of_its_features():
 
     def features(graph):
         session = ort.InferenceSession(graph.SerializeToString(), providers=[CPU])
-        return np.concatenate([session.run(None, {"pixels": x[None], "preference": preference})[1][0] for x in pixels])
+        return np.concatenate([session.run(None, {"pixels": x[None], "preference": preference})[1] for x in pixels])
 
     error = features(rounded) - features(exact)
     assert 0 < np.abs(error).max() < 0.02 and np.abs(error.mean(axis=0)).max() < 1e-6
