@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from rrg.errors import UserError
 from rrg.language import language_warning as language_warning
 from rrg.layout import ABBREVIATED, fold, statements
@@ -11,6 +13,7 @@ from rrg.layout import ABBREVIATED, fold, statements
 CLEANING = "clinical-2"  # for new models. A stored name never changes its meaning, so "clinical" is release 1's
 END = 0  # starts, ends and pads a sequence
 UNKNOWN = "<unk>"
+SEPARATOR = "<impression>"  # between findings and impression. No cleaning can make it of a report's own text
 
 _WORD_OR_MARK = re.compile(
     rf"{ABBREVIATED}|_{{2,}}|(?<!\S)[-\N{{EN DASH}}]+(?!\S)|w/(?!o\b|out)"
@@ -31,8 +34,16 @@ PRIOR_STUDY = re.compile(
 )
 
 
-def tokenize(text: str, cleaning: str = CLEANING) -> list[str]:
-    """Split a report by one of the cleanings `clinical-2`, `clinical`, `r2gen-iu` and `r2gen-mimic`."""
+def tokenize(text: str, cleaning: str = CLEANING, impression: str = "") -> list[str]:
+    """Split a report by one of the cleanings `clinical-2`, `clinical`, `r2gen-iu` and `r2gen-mimic`, or `none`.
+
+    If the text ends in an `impression`, SEPARATOR stands before that.
+    """
+    if impression and text.endswith(impression):
+        findings = text.removesuffix(impression).strip()
+        return [*(tokenize(findings, cleaning) if findings else []), SEPARATOR, *tokenize(impression, cleaning)]
+    if cleaning == "none":
+        return text.split()
     if cleaning == "clinical-2":
         text = fold(text)
         return [token for start, end in statements(text) for token in _sentence(text[start:end])]
@@ -106,9 +117,20 @@ def sentences(tokens: Sequence[str]) -> list[tuple[str, ...]]:
     return [tuple(words) for words in found if words]
 
 
+def whole(tokens: Sequence[str]) -> list[str]:
+    """A report as it is read and scored."""
+    return [token for token in tokens if token != SEPARATOR]
+
+
+def parts(tokens: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The findings and the impression. Without a separator all is findings."""
+    end = tokens.index(SEPARATOR) if SEPARATOR in tokens else len(tokens)
+    return list(tokens[:end]), whole(tokens[end:])
+
+
 def readable(tokens: Sequence[str]) -> str:
     """Tokens as prose: capitals, and no space before punctuation. Each is spelt by itself, so hosts can do the same."""
-    text = re.sub(r" ([.,;:?])(?= |$)", r"\1", " ".join(tokens))
+    text = re.sub(r" ([.,;:?])(?= |$)", r"\1", " ".join(whole(tokens)))
     text = _UPPER_CASE.sub(lambda match: match[0].upper(), text)
     return re.sub(r"(?:^|(?<=\. ))\w", lambda match: match[0].upper(), text)
 
@@ -123,11 +145,13 @@ class Vocabulary:
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = list(tokens)
         self._ids = {token: index for index, token in enumerate(self.tokens, start=1)}
+        self.has_parts = SEPARATOR in self._ids  # its model keeps findings and impression apart
 
     @classmethod
     def build(cls, reports: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
         counts = Counter(token for report in reports for token in report)
-        return cls(sorted({token for token, count in counts.items() if count >= min_count} | {UNKNOWN}))
+        kept = {token for token, count in counts.items() if count >= min_count or token == SEPARATOR}
+        return cls(sorted(kept | {UNKNOWN}))
 
     def __len__(self) -> int:
         return len(self.tokens) + 1
@@ -135,6 +159,10 @@ class Vocabulary:
     def encode(self, tokens: Sequence[str], max_length: int) -> list[int]:
         """Ids and END, cut so that with the start token they fit `max_length`. A cut report has no END."""
         return [*(self._ids.get(token, self._ids[UNKNOWN]) for token in tokens), END][: max_length - 1]
+
+    def known(self, tokens: Sequence[str]) -> list[int]:
+        """The ids of those tokens that have one."""
+        return [self._ids[token] for token in tokens if token in self._ids]
 
     def decode(self, ids: Iterable[int]) -> list[str]:
         tokens = []
@@ -149,9 +177,28 @@ class Vocabulary:
         return [index for token, index in self._ids.items() if token == UNKNOWN or _DEIDENTIFIED.search(token)]
 
 
-def reference_tokens(report: str, cleaning: str, vocabulary: Vocabulary, max_length: int, protocol: str) -> list[str]:
-    """A reference as it is scored: whole (`full`), or cut and mapped to <unk> as in published work (`field`)."""
-    tokens = tokenize(report, cleaning)
+def indication_words(indication: str) -> list[str]:
+    """By a rule of its own, simple enough for a host in any language. IU's XXXX is no word."""
+    return [word for word in re.findall("[a-z0-9]+", indication.lower()) if word != "xxxx"]
+
+
+def indication_ids(indications: Sequence[str], vocabulary: Vocabulary, length: int) -> np.ndarray:
+    """The first `length` known words of each, padded with END: int64 [B, length]. All END says that there is none."""
+    ids = np.full((len(indications), length), END, np.int64)
+    for row, indication in zip(ids, indications, strict=True):
+        known = vocabulary.known(indication_words(indication))[:length]
+        row[: len(known)] = known
+    return ids
+
+
+def reference_tokens(
+    report: str, cleaning: str, vocabulary: Vocabulary, max_length: int, protocol: str, impression: str = ""
+) -> list[str]:
+    """A reference in `full`, or cut and mapped to <unk> as in published work (`field`).
+
+    Its `impression` is set apart only for a model that does so.
+    """
+    tokens = tokenize(report, cleaning, impression if vocabulary.has_parts else "")
     return tokens if protocol == "full" else vocabulary.decode(vocabulary.encode(tokens, max_length))
 
 

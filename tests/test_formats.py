@@ -103,7 +103,7 @@ def test_the_exported_model(exported):
     ]
     description = json.loads((folder / "model.json").read_text())
     fields = "format id precision objectives views preprocessing max_length beam synthetic training vocabulary"
-    fields += " observations unfamiliarity_limit spelling prior_study"
+    fields += " observations unfamiliarity_limit spelling prior_study indication"
     assert list(description) == fields.split() and description["format"] == 1
     assert description["preprocessing"].keys() == PREPROCESSING
     training = "dataset stage recipe labeler backbone weights layout studies cleaning checkpoint_sha256 sections"

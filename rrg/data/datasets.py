@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rrg.data import iu, mimic
-from rrg.data.manifests import TABLE_NAME, image_names, image_root, index_manifest, under
+from rrg.data.manifests import STUDY_COLUMNS, TABLE_NAME, image_names, image_root, index_manifest, under
 from rrg.data.naming import USUAL, Naming
 from rrg.data.sections import SECTIONS
 from rrg.data.splits import as_recorded, with_doubt
@@ -22,6 +22,7 @@ _ANNOTATION_COLUMNS: Columns = {
     "report": (),
     "image_path": ("image_paths", "images", "image"),
     "patient": ("patient_id", "subject_id"),
+    "indication": STUDY_COLUMNS["indication"],
 }
 _NO_RECORD = Record()
 
@@ -164,7 +165,8 @@ def _index_annotation(path: Path, content: dict[str, Any], sections: str, naming
         in_mimic = mimic.IMAGE_PATH.search(names[0]) if names else None
         images = tuple(under(root or places[0], image) for image in names)
         patient = in_mimic["patient"] if in_mimic else row.get("patient", "")
-        dataset.splits[split].append(Study(row["id"], images, row["report"], patient))
+        indication = row.get("indication", "")
+        dataset.splits[split].append(Study(row["id"], images, row["report"], patient, indication=indication))
     if root is None and sample and sample[0].startswith("CXR"):
         return iu.with_published_images(dataset)
     return dataset

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,7 +58,7 @@ class _Images:
                     files.setdefault(_image_key(file.name), str(file))
         return files
 
-    def locate(self, names: list[str]) -> tuple[str, ...]:
+    def locate(self, names: Iterable[str]) -> tuple[str, ...]:
         """Paths, frontal first. An absent file gets the path where it belongs, to be reported later."""
         keyed = {_image_key(name): name for name in sorted(names)}
         paths = {key: self.files.get(key) or str(self.folder / name) for key, name in keyed.items()}
@@ -88,10 +88,9 @@ def index_kaggle(reports: Path, sections: str) -> Dataset:
     images = _Images(reports.parent)
     columns = {"uid": (), "findings": (), "impression": ()}
     studies = []
-    for row in read_rows(reports, columns, required=list(columns)):
+    for row in read_rows(reports, {**columns, "indication": ()}, required=list(columns)):
         name = _study_id(row["uid"], row.where)
-        text = select(row["findings"], row["impression"], sections)
-        studies.append(Study(name, images.locate(images.listed[name]), text))
+        studies.append(Study(name, images.locate(images.listed[name]), **select(row, sections)._asdict()))
     return _dataset(studies, "kaggle", reports)
 
 
@@ -102,7 +101,7 @@ def index_nlm(reports: Path, sections: str) -> Dataset:
         raise UserError(f"{reports} holds no XML report; delete it and run with --download")
     folder = reports.parent if reports.is_file() or reports.name == "ecgen-radiology" else reports
     images = _Images(folder.parent if folder.name == "NLMCXR_reports" else folder)
-    return _dataset([Study(name, images.locate(files), text) for name, files, text in parsed], "nlm", reports)
+    return _dataset([replace(study, images=images.locate(study.images)) for study in parsed], "nlm", reports)
 
 
 def _xml_files(reports: Path) -> Iterator[tuple[str, bytes]]:
@@ -116,8 +115,8 @@ def _xml_files(reports: Path) -> Iterator[tuple[str, bytes]]:
                 yield str(path), file.read(MAX_XML_BYTES + 1)
 
 
-def _parse_xml(content: bytes, where: str, sections: str) -> tuple[str, list[str], str]:
-    """A report's id, image file names and text."""
+def _parse_xml(content: bytes, where: str, sections: str) -> Study:
+    """The study, with its images' file names for their paths."""
     from defusedxml import DefusedXmlException, ElementTree
 
     remedy = "restore the file as it was downloaded"
@@ -135,9 +134,8 @@ def _parse_xml(content: bytes, where: str, sections: str) -> tuple[str, list[str
     files = [f"{image.get('id', '')}.png" for image in root.iter("parentImage")]
     if outside := [name for name in files if re.search(r"[/\\:]", name)]:
         raise UserError(f"{where} reaches outside the image folder with {outside[0]!r}; {remedy}")
-    text = {part.get("Label"): (part.text or "").strip() for part in root.iter("AbstractText")}
-    report = select(text.get("FINDINGS", ""), text.get("IMPRESSION", ""), sections)
-    return _study_id(uid.get("id", ""), where), files, report
+    found = {part.get("Label", "").lower(): (part.text or "").strip() for part in root.iter("AbstractText")}
+    return Study(_study_id(uid.get("id", ""), where), tuple(files), **select(found, sections)._asdict())
 
 
 def with_published_images(dataset: Dataset) -> Dataset:

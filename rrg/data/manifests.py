@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from rrg.data.naming import USUAL, Naming
-from rrg.data.sections import parse, select
+from rrg.data.sections import Chosen, parse, select
 from rrg.data.studies import Dataset, Study, empty_splits, seeded_split, split_name
 from rrg.data.tables import Columns, MissingColumn, Row, plain_name, read_rows
 from rrg.errors import UserError, log
@@ -35,6 +35,8 @@ STUDY_COLUMNS: Columns = {
     "view": ("view_position", "projection", "frontal_lateral"),
     "modality": (),
     "split": ("set", "subset", "partition"),
+    "indication": ("indications", "clinical_indication", "reason_for_exam", "reason_for_examination")
+    + ("reason_for_study", "reason", "history", "clinical_history", "clinical_information"),
 }
 REPORT_COLUMNS: Columns = {"report": ("report_text", "text", "reference"), "findings": (), "impression": ()}
 
@@ -73,7 +75,7 @@ def read_image_manifest(path: Path, naming: Naming = USUAL) -> Iterator[Study]:
     entries = _read_entries(path, naming)
     if empty := next((entry for entry in entries if not entry.images), None):
         raise UserError(f"{empty.row.where} names no image; fill in or delete that row")
-    return (entry.study(whole_report(entry.row)) for entry in entries)
+    return (entry.study(Chosen(whole_report(entry.row), indication=_indication(entry.row))) for entry in entries)
 
 
 def index_manifest(path: Path, sections: str, naming: Naming, group: str, whole_paths: bool) -> Dataset:
@@ -104,11 +106,11 @@ class _Entry:
     images: dict[str, Listed] = field(default_factory=dict)  # by path
     groups: dict[str, str] = field(default_factory=dict)  # by path too, as a study's views and scanners may differ
 
-    def study(self, report: str) -> Study:
+    def study(self, text: Chosen) -> Study:
         paths = frontal_first([(image.path, image.view) for image in self.images.values()])
         group = next((self.groups[path] for path in paths if self.groups[path]), "")
         listed = tuple(self.images[path] for path in paths)
-        return Study(self.id, paths, report, self.row.get("patient", ""), listed, group)
+        return Study(self.id, paths, patient=self.row.get("patient", ""), listed=listed, group=group, **text._asdict())
 
 
 def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
@@ -139,6 +141,8 @@ def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
                 raise UserError(f"{row.where} gives study {name!r} a second, different {column}; give it its own id")
             if this:
                 entry.row[column] = this
+        if row.get("indication") and not entry.row.get("indication"):
+            entry.row["indication"] = row["indication"]
         for image in listed_images(row):
             place = under(root, image.path)
             entry.images.setdefault(place, Listed(place, image.view, image.modality))
@@ -171,16 +175,24 @@ def study_id(row: Row) -> str:
 
 
 def whole_report(row: Row) -> str:
-    return row.get("report") or select(row.get("findings", ""), row.get("impression", ""), "both")
+    return row.get("report") or select(row, "both").report
 
 
-def chosen_report(cells: dict[str, str], sections: str) -> str:
+def chosen_report(cells: dict[str, str], sections: str) -> Chosen:
     """Sections come from their own columns, or from the headings in the report. Text with no heading is findings."""
     report = cells.get("report", "")
     found = parse(report)
     if "findings" in found or "impression" in found:
         report = found.get("findings") or found.get("preamble", "")
-    return select(cells.get("findings") or report, cells.get("impression") or found.get("impression", ""), sections)
+    findings, impression = cells.get("findings") or report, cells.get("impression") or found.get("impression", "")
+    return select({"findings": findings, "impression": impression, "indication": _indication(cells)}, sections)
+
+
+def _indication(cells: dict[str, str]) -> str:
+    """Where nothing marks the end of a report's indication, it may hold the findings, and would give them away."""
+    found = parse(cells.get("report", ""))
+    is_ended = found.keys() & {"findings", "impression", "last_paragraph"}
+    return cells.get("indication") or (found.get("indication", "") if is_ended else "")
 
 
 def image_names(cell: str, where: str) -> list[str]:

@@ -12,7 +12,7 @@ from typing import IO
 
 from tqdm import tqdm
 
-from rrg.data.sections import extract
+from rrg.data.sections import Chosen, extract
 from rrg.data.studies import Dataset, Study, empty_splits, first_few, split_name
 from rrg.data.tables import Row, read_rows
 from rrg.errors import UserError, first_line, log
@@ -36,7 +36,7 @@ def index_mimic(table: Path, sections: str) -> Dataset:
     folder = table.parent
     columns = dict.fromkeys([*_IDS, "split"], ())
     splits = empty_splits()
-    reports: dict[str, str] = {}
+    reports: dict[str, Chosen] = {}
     absent = []
     with _report_reader(folder) as read:
         rows = read_rows(table, columns, required=list(columns))
@@ -48,8 +48,9 @@ def index_mimic(table: Path, sections: str) -> Dataset:
                 if text is None:
                     absent.append(f"{place}.txt")
                 # A text past the limit stays whole, so that it is dropped and counted as too long.
-                reports[study] = text if text and len(text) > MAX_REPORT_CHARS else extract(text or "", sections)
-            record = Study(image, (f"{folder}/{place}/{image}.jpg",), reports[study], patient)
+                text = text or ""
+                reports[study] = Chosen(text) if len(text) > MAX_REPORT_CHARS else extract(text, sections)
+            record = Study(image, (f"{folder}/{place}/{image}.jpg",), patient=patient, **reports[study]._asdict())
             splits[split_name(row["split"], row.where)].append(record)
     if len(absent) > len(reports) / 2:
         raise UserError(
@@ -108,7 +109,7 @@ def by_study(dataset: Dataset) -> Dataset:
                 groups[study].append((record, image, view))
         for study, group in groups.items():
             images = frontal_first([(image, view) for _, image, view in group])
-            splits[split].append(Study(study, images, group[0][0].report, group[0][0].patient))
+            splits[split].append(replace(group[0][0], id=study, images=images))
     return replace(dataset, splits=splits)
 
 

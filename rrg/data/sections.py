@@ -1,10 +1,11 @@
 """The findings, impression and indication of a report, found by their headings."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 from rrg.layout import Heading, headings, kind_of, line_ends_statement
 
@@ -16,6 +17,14 @@ _MIMIC_VIEW = re.compile(
     r"|(?:two|one|frontal|pa|ap|lateral) view"
 )
 _PARAGRAPH_BREAK = re.compile(r"\n[ \t]*\n")
+
+
+class Chosen(NamedTuple):
+    """The text of a study, named as Study's fields are."""
+
+    report: str
+    impression: str = ""
+    indication: str = ""
 
 
 def parse(report: str) -> dict[str, str]:
@@ -37,13 +46,16 @@ def parse_mimic(report: str) -> dict[str, str]:
     """As `parse`, by the rules of MIMIC-CXR's own parser, which published work rests on.
 
     There every title in capitals starts a section, and of a repeated section the last counts.
+    History and indication, which that work leaves unused, are joined.
     """
     report = report.replace("\r\n", "\n")
     starts = [Heading(_mimic_kind(match[1].lower()), *match.span()) for match in _MIMIC_HEADING.finditer(report)]
     if not starts:
         return parse(report)
     parts = list(_parts(report, starts))
-    return _finished({name: text for name, text in parts if text.strip()}, last=parts[-1][1])
+    found = {name: text for name, text in parts if text.strip()}
+    found["indication"] = "\n\n".join(text for name, text in parts if name == "indication")
+    return _finished(found, last=parts[-1][1])
 
 
 @lru_cache(maxsize=4096)
@@ -108,18 +120,19 @@ def _unwrapped(text: str) -> str:
     return joined
 
 
-def select(findings: str, impression: str, sections: str) -> str:
+def select(found: Mapping[str, str], sections: str) -> Chosen:
     """The text to learn from, for one of SECTIONS."""
+    findings, impression, indication = (found.get(name, "") for name in ("findings", "impression", "indication"))
     if sections != "both":
-        return findings if sections == "findings" else impression
+        return Chosen(found.get(sections, ""), indication=indication)
     if findings and impression and not findings.endswith("."):
         findings += "."
-    return f"{findings} {impression}".strip()
+    return Chosen(f"{findings} {impression}".strip(), impression, indication)
 
 
-def extract(report: str, sections: str) -> str:
+def extract(report: str, sections: str) -> Chosen:
     """The chosen sections of a whole MIMIC-CXR report, or nothing if it lacks them."""
     found = parse_mimic(report)
     if sections == "both" and "last_paragraph" in found:
-        return found["last_paragraph"]
-    return select(found.get("findings", ""), found.get("impression", ""), sections)
+        found["findings"] = found["last_paragraph"]
+    return select(found, sections)

@@ -34,6 +34,8 @@ class Study:
     patient: str = ""
     listed: tuple[Listed, ...] = ()  # what a manifest says of each of `images`
     group: str = ""  # its cell in the manifest's column that scores are split by
+    impression: str = ""  # the end of `report`, where both sections were chosen
+    indication: str = ""  # the reason for the examination
 
 
 @dataclass(frozen=True)

@@ -232,7 +232,7 @@ def _check_sides(pairs: Pairs, ours: Reports, theirs: Reports) -> Iterator[str]:
 
 
 def _body(report: str) -> str:
-    return chosen_report({"report": report}, "both")
+    return chosen_report({"report": report}, "both").report
 
 
 def _holds_other_sections(report: str) -> bool:

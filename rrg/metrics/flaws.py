@@ -11,7 +11,7 @@ from rrg.metrics import phrases
 from rrg.metrics.claims import any_of, read, sentences_of
 from rrg.metrics.observations import NEGATIVE
 from rrg.rules import IN_THE_LUNGS, contradictions
-from rrg.text import sentences
+from rrg.text import SEPARATOR, parts, sentences, whole
 
 _JOINERS = {",", ";", "and", "or"}
 _FILLERS = _JOINERS | {"the", "a", "an", "there", "is", "are", "seen", "noted", "identified", "present", "again"}
@@ -29,7 +29,7 @@ _NOTHING_WRONG = re.compile(phrases.NOTHING_WRONG)
 
 class Flaws(NamedTuple):
     repeated_sentences: int
-    unfinished: int  # sentences that are empty or break off
+    unfinished: int  # sentences or parts that are empty or break off, and a second impression
     contradictions: int
     loops: int  # sentences that repeat a part of themselves
 
@@ -39,8 +39,20 @@ class Places(NamedTuple):
     lobes: int
 
 
-def flaws(tokens: Sequence[str], cut: bool = False) -> Flaws:
-    """`cut` says that the length limit ended the report."""
+def flaws(tokens: Sequence[str], cut: bool = False, has_parts: bool = False) -> Flaws:
+    """`cut` says that the length limit ended the report, and `has_parts` that it owes findings and an impression.
+
+    The impression may repeat the findings, but not contradict them.
+    """
+    if has_parts or SEPARATOR in tokens:
+        findings, impression = parts(tokens)
+        first, second = flaws(findings), flaws(impression, cut)
+        return Flaws(
+            repeated_sentences=first.repeated_sentences + second.repeated_sentences,
+            unfinished=first.unfinished + second.unfinished + (tokens.count(SEPARATOR) > 1),
+            contradictions=contradictions(" ".join(whole(tokens))),
+            loops=first.loops + second.loops,
+        )
     found = sentences(tokens)
     gists = [tuple(word for word in words if word not in _FILLERS) for words in found]
     broken_off = cut or not found or tokens[-1] != "."

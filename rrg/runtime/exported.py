@@ -9,8 +9,9 @@ from typing import Any
 from rrg.errors import UserError
 from rrg.files import read_versioned_json, sha256, with_tuples, write_text
 from rrg.images import Preprocessing
+from rrg.text import SEPARATOR
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2  # an export takes the lowest that its readers would not misread
 ENCODER, DECODER, WHOLE, PREPROCESS = "encoder.onnx", "decoder.onnx", "report.onnx", "preprocess.onnx"
 DESCRIPTION, CHECKSUMS, CARD = "model.json", "SHA256SUMS", "MODEL_CARD.md"
 TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED = "test_input.png", "test_pixels.bin", "test_expected.json"
@@ -35,9 +36,10 @@ class Description:
     unfamiliarity_limit: float | None = None  # an image above it is unfamiliar
     spelling: tuple[str, ...] = ()  # for other hosts: each token as it stands in running text, with its space
     prior_study: str | None = None  # for other hosts: a regular expression for wording that refers to one
+    indication: int = 0  # the length of the graphs' input `indication`, if they have it
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": EXPORT_FORMAT} | asdict(self)
+        return {"format": 2 if self.indication or SEPARATOR in self.vocabulary else 1} | asdict(self)
 
 
 def default_folder() -> Path:

@@ -92,17 +92,20 @@ class Runner:
                 self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
             self.encoder = encoder.result()
 
-    def read(self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int) -> list[Reading]:
-        """Each study [B, V, size, size] at each preference [P, M]."""
+    def read(
+        self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int, indications: np.ndarray | None = None
+    ) -> list[Reading]:
+        """Each study [B, V, size, size] at each preference [P, M]. `indications` are rrg.text.indication_ids."""
         preferences = min(len(weights), MAX_ROWS // beam)
         images = MAX_ROWS // beam // preferences
         readings: list[Reading] = []
         for first in range(0, len(pixels), images):
             some = pixels[first : first + images]
+            reasons = None if indications is None else indications[first : first + images]
             found: list[list[Hypothesis]] = [[] for _ in some]
             for start in range(0, len(weights), preferences):
                 at = weights[start : start + preferences]
-                stepper = Stepper(self, some, at)
+                stepper = Stepper(self, some, at, reasons)
                 for row, more in zip(found, beam_search(stepper, len(some), len(at), beam, max_length), strict=True):
                     row += more
             if stepper.findings:
@@ -120,13 +123,18 @@ class Runner:
 class Stepper:
     """rrg.search.Stepper, by I/O binding."""
 
-    def __init__(self, runner: Runner, pixels: np.ndarray, weights: np.ndarray) -> None:
+    def __init__(
+        self, runner: Runner, pixels: np.ndarray, weights: np.ndarray, indications: np.ndarray | None = None
+    ) -> None:
         self.decoder, self.device = runner.decoder, runner.device
         names = [output.name for output in runner.encoder.get_outputs()]
         binding = runner.encoder.io_binding()
         pixels, preference = np.ascontiguousarray(pixels), np.tile(weights.astype(np.float32), (len(pixels), 1, 1))
         binding.bind_cpu_input("pixels", pixels)
         binding.bind_cpu_input("preference", preference)
+        for port in runner.encoder.get_inputs()[2:]:  # only a model that reads the indication has a third
+            indications = np.zeros((len(pixels), port.shape[1]), np.int64) if indications is None else indications
+            binding.bind_cpu_input(port.name, indications)
         for name in names:
             binding.bind_output(name, "cpu" if name in FINDINGS_OUTPUTS else self.device)
         runner.encoder.run_with_iobinding(binding)

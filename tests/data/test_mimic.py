@@ -97,7 +97,15 @@ def test_unusable_reports_are_dropped(tree, caplog):
 def test_r2gens_file_gives_the_same_studies(tree, views):
     expected = load_dataset("mimic", tree, views=views)
     annotation = {
-        split: [{"id": s.id, "report": s.report, "image_path": [s.images[0].split("/files/")[-1]]} for s in studies]
+        split: [
+            {
+                "id": s.id,
+                "report": s.report,
+                "indication": s.indication,
+                "image_path": [s.images[0].split("/files/")[-1]],
+            }
+            for s in studies
+        ]
         for split, studies in load_dataset("mimic", tree, views=1).splits.items()
     }
     (tree / "annotation.json").write_text(json.dumps(annotation))

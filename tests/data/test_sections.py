@@ -58,14 +58,14 @@ def test_headings(report, expected):
 
 
 def test_choice_of_sections():
-    assert extract(USUAL, "findings") == "Heart size is normal."
-    assert extract(USUAL, "impression") == "No acute process."
-    assert extract("FINDINGS: Clear\nIMPRESSION: Normal.", "both") == "Clear. Normal."
+    assert extract(USUAL, "findings").report == "Heart size is normal."
+    assert extract(USUAL, "impression").report == "No acute process."
+    assert extract("FINDINGS: Clear\nIMPRESSION: Normal.", "both") == ("Clear. Normal.", "Normal.", "")
 
 
 def test_last_paragraph_stands_in_only_for_both():
     report = "  FINAL REPORT\n HISTORY: Cough.\n \n COMPARISON: ___.\n \n Lungs are\n clear.\n"
-    assert [extract(report, sections) for sections in ("findings", "impression", "both")] == [
+    assert [extract(report, sections).report for sections in ("findings", "impression", "both")] == [
         "",
         "",
         "Lungs are clear.",

@@ -200,7 +200,7 @@ def test_a_mistake_gets_one_line(model, images, tmp_path, arguments, message):
         ("SHA256SUMS", None, "missing"),
         ("model.json", lambda data: data[:100], "half copied"),
         ("model.json", lambda data: data.replace(b'"clear"', b'"opaque"'), "checksum"),
-        ("model.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "upgrade"),
+        ("model.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "upgrade"),
     ],
 )
 def test_a_damaged_model_gets_one_line(model, images, tmp_path, name, spoil, message):
