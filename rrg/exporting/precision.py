@@ -37,8 +37,10 @@ def to_int8(
     encoder: onnx.ModelProto, decoder: onnx.ModelProto, pixels: np.ndarray, objectives: int
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     """Convolutions get 8-bit activations, calibrated on `pixels`. Linear layers get 8-bit weights."""
-    preference = np.full((1, 1, objectives), 1 / objectives, np.float32)
-    feeds = [{"pixels": study[None], "preference": preference} for study in pixels]
+    others: dict[str, np.ndarray] = {"preference": np.full((1, 1, objectives), 1 / objectives, np.float32)}
+    for port in encoder.graph.input[2:]:  # the indication, which has no bearing on the features
+        others[port.name] = np.zeros((1, port.type.tensor_type.shape.dim[1].dim_value), np.int64)
+    feeds = [{"pixels": study[None], **others} for study in pixels]
     exact = _mean_features(encoder, feeds)
     rounded = _quantize_linear(_quantize_convolutions(encoder, feeds))
     _shift_features(rounded.graph, exact - _mean_features(rounded, feeds))

@@ -108,6 +108,9 @@ def with_search(encoder: onnx.ModelProto, decoder: onnx.ModelProto, description:
     )
     working = ["tokens0", "parents0", "scores0", "history0", *("cache0" for _ in pasts)]
     results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(working)))]
+    for port in encoder.graph.input[2:]:  # the indication
+        graph.input.append(port)
+        graph.node.append(helper.make_node("Identity", [port.name], [f"e_{port.name}"]))
     graph.node.extend(first.node)
     for port in encoder.graph.output:
         if port.name in FINDINGS_OUTPUTS:
