@@ -27,7 +27,7 @@ from rrg.limits import MAX_BEAM
 from rrg.metrics.observations import NO_FINDING
 from rrg.preference import Preference, parse_all
 from rrg.search import Hypothesis, beam_search
-from rrg.text import END, Vocabulary, is_clinical
+from rrg.text import END, Vocabulary, indication_ids, is_clinical
 
 BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
 
@@ -61,6 +61,7 @@ class Config:
     prefix_tokens: bool = False  # a ViT's class and register tokens count as patches
     head_grid: int | None = 3  # the side of the grid that the findings head reads; None is the mean of all patches
     familiarity: bool = False  # beyond the paper: the model can tell an image that is unlike its training images
+    indication: int = 0  # beyond the paper: how many words of the reason for the examination it reads
 
 
 class Condition(NamedTuple):
@@ -77,6 +78,14 @@ class Memory(NamedTuple):
     keys: list[Tensor]  # L x [B, H, S, D/H], or [B*P, ...] for the fusions that cannot share them
     values: list[Tensor]  # the same
     condition: Condition
+
+    def select(self, rows: Tensor, total: int) -> "Memory":
+        """The memory of some of `total` decoder rows, each with a copy of its own."""
+
+        def own(tensor: Tensor) -> Tensor:
+            return tensor.index_select(0, rows // (total // len(tensor)))
+
+        return Memory([*map(own, self.keys)], [*map(own, self.values)], Condition(*map(own, self.condition)))
 
 
 class Cache:
@@ -95,9 +104,12 @@ class Cache:
 class ReservedCache(Cache):
     """Fills memory that was set aside for a whole report, which spares the sampler a copy at every token."""
 
-    def __init__(self, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, length: int = 0) -> None:
         self.all_keys, self.all_values = keys, values
-        super().__init__(keys[:, :, :0], values[:, :, :0])
+        super().__init__(keys[:, :, :length], values[:, :, :length])
+
+    def select(self, rows: Tensor) -> "ReservedCache":
+        return ReservedCache(self.all_keys[rows], self.all_values[rows], self.keys.shape[2])
 
     def extend(self, keys: Tensor, values: Tensor) -> None:
         length = self.keys.shape[2] + 1
@@ -142,6 +154,13 @@ def pool(patches: Tensor, grid: int) -> Tensor:
         start, stop = cell * side // grid, math.ceil((cell + 1) * side / grid)
         along[cell, start:stop] = 1 / (stop - start)
     return patches.new_tensor(np.kron(along, along)) @ patches  # ONNX has no pooling with uneven windows
+
+
+def draw(logits: Tensor) -> Tensor:
+    """A token for each row, from one random number each. torch.multinomial takes one for each word."""
+    cumulative = logits.softmax(1).cumsum(1)
+    total = cumulative[:, -1:]
+    return torch.searchsorted(cumulative, torch.rand_like(total) * total)[:, 0]
 
 
 def centred(preference: Tensor) -> Tensor:
@@ -202,7 +221,7 @@ class EncoderLayer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Eq. 3: patch features [B, S, channels] to E [B, S, D]."""
+    """Eq. 3: patch features [B, S, channels] to E [B, S, D]. The indication's embedded `words` join the patches."""
 
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
@@ -210,8 +229,10 @@ class Encoder(nn.Module):
         self.layers = nn.Sequential(*(EncoderLayer(config) for _ in range(config.layers)))
         self.norm = nn.LayerNorm(config.width)
 
-    def forward(self, features: Tensor) -> Tensor:
+    def forward(self, features: Tensor, words: Tensor | None = None) -> Tensor:
         x = self.embed(features)
+        if words is not None:
+            x = torch.cat([x, words.to(x)], dim=1)
         return self.norm(self.layers(x + sinusoids(x.shape[1], x.shape[2]).to(x)))
 
 
@@ -273,7 +294,7 @@ class Findings(nn.Module):
         self.head = _zero(nn.Linear(cells * channels, NO_FINDING))
         nn.init.constant_(self.head.bias, -2.0)  # findings are rare
         self.embed = nn.Linear(NO_FINDING, config.layers * config.width)
-        self.dropout, self.sharpness, self.gain = 2 * config.dropout, config.prompt_sharpness, config.prompt_gain
+        self.sharpness, self.gain = config.prompt_sharpness, config.prompt_gain
         self.register_buffer("slope", torch.ones(NO_FINDING))
         self.register_buffer("offset", torch.zeros(NO_FINDING))
         self.register_buffer("thresholds", unfitted_thresholds(config.objectives, config.threshold))
@@ -301,10 +322,7 @@ class Findings(nn.Module):
 
     def forward(self, prompt: Tensor) -> Tensor:
         """A shift for each decoder layer, [B, P, L*D]."""
-        shift = self.embed(prompt * self.gain)
-        if self.training:  # some studies go without, so that the decoder also works where a recipe removes this module
-            shift = shift * (torch.rand_like(shift[..., :1]) >= self.dropout)
-        return shift
+        return self.embed(prompt * self.gain)
 
 
 class Familiarity(nn.Module):
@@ -369,12 +387,15 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
 
+    def embedded(self, tokens: Tensor) -> Tensor:
+        return self.embed(tokens) * self.embed.embedding_dim**0.5
+
     def forward(self, tokens: Tensor, memory: Memory, caches: Sequence[Cache] = ()) -> Tensor:
         """Whole reports at once; or one more token, which joins the `caches`."""
         rows, length = tokens.shape
         start = caches[0].keys.shape[2] if caches else 0
         positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
-        x = self.dropout(self.embed(tokens) * self.embed.embedding_dim**0.5 + positions)
+        x = self.dropout(self.embedded(tokens) + positions)
         beams = rows // memory.condition.scale.shape[0]
         of_rows = [part[:, None].expand(-1, beams, -1, -1).flatten(0, 1) for part in memory.condition]  # [R, L, D]
         for i, layer in enumerate(self.layers):
@@ -417,9 +438,13 @@ class MPO(nn.Module):
         """Patch features of pixels [B, V, size, size]. Cached features [B, S, channels] pass through."""
         return self.extractor(inputs) if inputs.ndim == 4 else inputs.float()
 
-    def encode(self, features: Tensor, preference: Tensor) -> Memory:
+    def indication_ids(self, indications: Sequence[str]) -> Tensor:
+        """The reasons for the examinations as ids [B, words]."""
+        return torch.from_numpy(indication_ids(indications, self.vocabulary, self.config.indication)).to(self.device)
+
+    def encode(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> Memory:
         """All the work before decoding, for preferences [B, P, M]."""
-        return self.prompted(self.fuse(features, preference), self.prompt(features, preference))
+        return self.prompted(self.fuse(features, preference, indication), self.prompt(features, preference))
 
     def prompt(self, features: Tensor, preference: Tensor) -> Tensor | None:
         """The findings [B, P, 13] that the report is to state."""
@@ -429,10 +454,15 @@ class MPO(nn.Module):
         """A model without fusion is blind to the preference."""
         return torch.full_like(preference, 1 / preference.shape[2]) if self.config.fusion == "none" else preference
 
-    def fuse(self, features: Tensor, preference: Tensor) -> Memory:
+    def fuse(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> Memory:
         """Eq. 3 to 5: the memory before any prompt."""
         config, preference = self.config, self._heeded(preference)
-        patches, added = self.fusion(self.encoder(features), preference)
+        words = None
+        if config.indication:
+            words = self.decoder.embedded(
+                self.indication_ids([""] * len(features)) if indication is None else indication
+            )
+        patches, added = self.fusion(self.encoder(features, words), preference)
         attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
         # What is added to all patches cancels in the softmax over their keys, and leaves only a bias on their values.
@@ -445,12 +475,12 @@ class MPO(nn.Module):
         condition = Condition(*(part.flatten(0, 1) for part in (value_bias.float(), 1 + scale.float(), shift.float())))
         return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
 
-    def prompted(self, memory: Memory, findings: Tensor | None) -> Memory:
-        """The memory with `findings` [B, P, 13] added to each layer's shift. The MLE stage gives the true ones."""
+    def prompted(self, memory: Memory, findings: Tensor | None, told: Tensor | float = 1.0) -> Memory:
+        """The memory with `findings` [B, P, 13] added to each layer's shift, but where `told` [B, 1, 1] is 0."""
         if findings is None:
             return memory
         value_bias, scale, shift = memory.condition
-        added = self.findings(findings).flatten(0, 1).unflatten(1, (self.config.layers, -1))
+        added = (self.findings(findings) * told).flatten(0, 1).unflatten(1, (self.config.layers, -1))
         return memory._replace(condition=Condition(value_bias, scale, shift + added))
 
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:
@@ -464,20 +494,23 @@ class MPO(nn.Module):
     @torch.no_grad()
     def sample(self, memory: Memory, count: int, greedy: bool = False) -> Tensor:
         """`count` reports for each image and preference: ids [B*P*count, T], padded with END."""
-        tokens = torch.full((len(memory.condition.scale) * count, 1), END, device=self.device)
-        ended = torch.zeros_like(tokens, dtype=torch.bool)
-        caches = [ReservedCache(*pair) for pair in self.blank_caches(memory, len(tokens), self.config.max_length)]
-        drawn = []
+        rows = torch.arange(len(memory.condition.scale) * count, device=self.device)  # those still decoded
+        drawn = rows.new_full((len(rows), self.config.max_length), END)
+        tokens, ended = drawn[:, 0], torch.zeros_like(rows, dtype=torch.bool)
+        caches = [ReservedCache(*pair) for pair in self.blank_caches(memory, len(rows), self.config.max_length)]
         for length in range(1, self.config.max_length + 1):
-            logits = self.decoder(tokens, memory, caches).float() + self.barred
-            if not greedy:  # the Gumbel-max trick
-                logits -= torch.rand_like(logits).log_().neg_().log_()
-            tokens = logits.argmax(-1).masked_fill(ended, END)
-            ended = tokens == END
-            drawn.append(tokens)
-            if length % 8 == 0 and ended.all():  # looking makes the host wait for the GPU, so look seldom
+            logits = self.decoder(tokens[:, None], memory, caches)[:, 0].float() + self.barred
+            tokens = (logits.argmax(1) if greedy else draw(logits)).masked_fill(ended, END)
+            drawn[rows, length - 1], ended = tokens, tokens == END
+            if length % 4:  # looking makes the host wait for the GPU, so look seldom
+                continue
+            (going,) = (~ended).nonzero(as_tuple=True)
+            if not len(going):
                 break
-        return torch.cat(drawn, dim=1)
+            if len(going) <= 0.7 * len(rows):  # dropping copies the others' keys and values, so wait until it pays
+                memory, caches = memory.select(going, len(rows)), [cache.select(going) for cache in caches]
+                rows, tokens, ended = rows[going], tokens[going], ended[going]
+        return drawn[:, :length]
 
     def blank_caches(self, memory: Memory, rows: int, length: int) -> Tensor:
         """Room for each layer's keys and values: [L, 2, R, H, length, D/H]."""
@@ -494,13 +527,20 @@ class MPO(nn.Module):
         return best.values, best.indices, caches
 
     @torch.no_grad()
-    def generate(self, inputs: Tensor, preferences: Sequence[Preference], beam: int = 3) -> list[list[Hypothesis]]:
+    def generate(
+        self, inputs: Tensor, preferences: Sequence[Preference], beam: int = 3, indications: Sequence[str] | None = None
+    ) -> list[list[Hypothesis]]:
         """The report of each image at each preference, by beam search. An image is encoded once for all of them."""
         self._check(inputs)
         if not 1 <= beam <= MAX_BEAM:
             raise UserError(f"the beam width is 1 to {MAX_BEAM}, not {beam}")
+        if indications is not None and not self.config.indication:
+            raise UserError("this model does not read an indication; train one with --indication")
+        if indications is not None and (isinstance(indications, str) or len(indications) != len(inputs)):
+            raise UserError(f"give a list of {len(inputs)} indications, one for each study")
         weights = parse_all(preferences, self.config.objectives)
-        return beam_search(Stepper(self, inputs, weights), len(inputs), len(weights), beam, self.config.max_length)
+        stepper = Stepper(self, inputs, weights, None if indications is None else self.indication_ids(indications))
+        return beam_search(stepper, len(inputs), len(weights), beam, self.config.max_length)
 
     def _check(self, inputs: Tensor) -> None:
         if inputs.ndim == 3 and inputs.shape[2] == self.extractor.channels and inputs.is_floating_point():
@@ -533,9 +573,11 @@ class MPO(nn.Module):
 class Stepper:
     """rrg.search.Stepper, under PyTorch."""
 
-    def __init__(self, model: MPO, inputs: Tensor, preferences: Sequence[Sequence[float]]) -> None:
+    def __init__(
+        self, model: MPO, inputs: Tensor, preferences: Sequence[Sequence[float]], indication: Tensor | None = None
+    ) -> None:
         weights = torch.tensor(preferences, dtype=torch.float32, device=model.device).expand(len(inputs), -1, -1)
-        self.model, self.memory = model, model.encode(model.features(inputs.to(model.device)), weights)
+        self.model, self.memory = model, model.encode(model.features(inputs.to(model.device)), weights, indication)
         self.caches = [Cache(*pair) for pair in model.blank_caches(self.memory, len(inputs) * len(preferences), 0)]
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

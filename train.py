@@ -23,6 +23,7 @@ from rrg.training.settings import Settings, options, resolve
 @click.option("--download", is_flag=True, help="First fetch IU X-Ray from the U.S. National Library of Medicine.")
 @click.option("--cache", type=PATH, help="For labels and a frozen backbone's features.  [default: RUN/features]")
 @click.option("--save-every", type=click.FloatRange(min=0), default=300, help="Seconds between resumable states.")
+@click.option("--threads", type=click.IntRange(min=1), help="That read images, in each process.  [default: up to 8]")
 @device_option
 @options
 def main(device: str, **given: Any) -> None:
@@ -38,7 +39,7 @@ main.check_arguments()  # answers --help before PyTorch is imported
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
 from itertools import repeat
@@ -64,13 +65,16 @@ from rrg.metrics.labelers import load_labeler
 from rrg.metrics.objectives import CLINICAL
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, bleu_counts
-from rrg.text import END
+from rrg.preference import Preference
+from rrg.search import Hypothesis
+from rrg.text import END, whole
 from rrg.threads import read_ahead
 from rrg.training.feature_cache import cache_features
 from rrg.training.fitting import Labelled, calibrate, fit_familiarity, fit_head
 from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, join_ranks
 from rrg.training.references import References
+from rrg.training.rehearsal import with_more_findings
 from rrg.training.resume import fingerprint, load_state, save_state, saved_step, stop_requests
 from rrg.training.rewards import Rewards, Sample
 from rrg.training.run_folder import StageFolder, locked
@@ -82,6 +86,9 @@ MAX_GRADIENT_NORM = 1.0
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
 USUAL_SPREAD = 0.1  # of BLEU-1 among a study's samples. --balance brings every objective to it
 SPREAD_STUDIES = 64
+LENGTH_GROUPS = 4
+UNPROMPTED = 0.2  # the share of real reports that MLE learns without a prompt, so that RL may use --no-findings
+WITHOUT_INDICATION = 0.2  # the share of training studies whose indication is hidden, so that the model can do without
 
 
 class Batch(NamedTuple):
@@ -130,6 +137,18 @@ class Stage(nn.Module):
         crop = self.settings.augment and not self.settings.freeze_backbone
         return self.model.features(random_crops(inputs) if crop else inputs)
 
+    def indications(self, studies: list[Study], hidden: float = 0.0) -> Tensor | None:
+        if not self.model.config.indication:
+            return None
+        kept = torch.rand(len(studies)) >= hidden
+        return self.model.indication_ids(
+            [one.indication if keep else "" for one, keep in zip(studies, kept, strict=True)]
+        )
+
+    def generate(self, features: Tensor, studies: list[Study], grid: Sequence[Preference]) -> list[list[Hypothesis]]:
+        reasons = [study.indication for study in studies] if self.model.config.indication else None
+        return self.model.generate(features, grid, indications=reasons)
+
     def true_findings(self, studies: list[Study]) -> Tensor:
         return torch.from_numpy(self.references.findings(studies)[:, :NO_FINDING]).float().to(self.model.device)
 
@@ -148,14 +167,23 @@ class Likelihood(Stage):
     """The MLE stage. The preference stays at equal weights, as nothing here could give it a meaning."""
 
     def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
-        """The prompt is the reference's findings: predicted ones are too often wrong to teach a decoder to follow."""
-        prompt = self.true_findings(studies)[:, None] if self.model.config.findings else None
-        memory = self.model.prompted(self.model.fuse(features, self.equal_weights(len(studies))), prompt)
-        return {"loss": self.generation_loss(memory, studies) / tokens}
+        model, reports = self.model, [self.references.target(study) for study in studies]
+        memory = model.fuse(features, self.equal_weights(len(studies)), self.indications(studies, WITHOUT_INDICATION))
+        if model.config.findings:  # the prompt is the report's own findings, as predicted ones are too often wrong
+            prompt = self.references.findings(studies)[:, :NO_FINDING]
+            rng = np.random.default_rng(int(torch.randint(2**31, ())))
+            rehearsed = rng.random(len(studies)) < self.settings.rehearsal
+            for index in np.flatnonzero(rehearsed):
+                reports[index], prompt[index] = with_more_findings(reports[index], prompt[index], rng)
+            told = rehearsed | (rng.random(len(studies)) >= UNPROMPTED)
+            memory = model.prompted(
+                memory, features.new_tensor(prompt[:, None]), features.new_tensor(told[:, None, None])
+            )
+        return {"loss": self.generation_loss(memory, reports) / tokens}
 
-    def generation_loss(self, memory: Memory, studies: list[Study]) -> Tensor:
-        """Eq. 7, summed over the studies."""
-        rows = [torch.tensor(self.references.ids(study)) for study in studies]
+    def generation_loss(self, memory: Memory, reports: list[list[str]]) -> Tensor:
+        """Eq. 7, summed over the reports."""
+        rows = [torch.tensor(self.model.vocabulary.encode(report, self.model.config.max_length)) for report in reports]
         targets = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=IGNORED).to(self.model.device)
         logits = self.model(memory, targets.clamp(min=END))
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED, reduction="sum")
@@ -163,11 +191,12 @@ class Likelihood(Stage):
     def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
         """One row: the loss, the tokens and the BLEU counts, which all add up. The prompt is that of inference."""
         model, weights = self.model, self.equal_weights(len(studies))
-        loss = self.generation_loss(model.encode(features, weights), studies).item()
+        memory = model.encode(features, weights, self.indications(studies))
+        loss = self.generation_loss(memory, [self.references.target(study) for study in studies]).item()
         counts = np.zeros(9)
         if self.settings.select == "bleu4":
-            for (found,), study in zip(model.generate(features, weights[0].tolist()), studies, strict=True):
-                counts += bleu_counts(model.vocabulary.decode(found.ids), self.references.tokens(study))
+            for (found,), study in zip(self.generate(features, studies, weights[0].tolist()), studies, strict=True):
+                counts += bleu_counts(whole(model.vocabulary.decode(found.ids)), self.references.tokens(study))
         return [[loss, sum(len(self.references.ids(study)) for study in studies), *counts]]
 
     def summarise(self, measures: list[Any]) -> Validation:
@@ -213,8 +242,11 @@ class Reinforcement(Stage):
     def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
-        prompt = model.prompt(features, weights.to(model.device))
-        memory = model.prompted(model.fuse(features, weights.to(model.device)), prompt)
+        prompt, reasons = (
+            model.prompt(features, weights.to(model.device)),
+            self.indications(studies, WITHOUT_INDICATION),
+        )
+        memory = model.prompted(model.fuse(features, weights.to(model.device), reasons), prompt)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
         rewards, flaws = self.judge(samples, studies, prompt)
@@ -226,20 +258,35 @@ class Reinforcement(Stage):
         advantages = torch.from_numpy(shaped - baseline).flatten().float().to(model.device)
 
         torch.clear_autocast_cache()  # the weights that were cast for sampling carry no gradient
-        log_probs = model.log_probs(memory, samples)  # [B*N, T, vocabulary]
-        was_drawn = F.pad(samples[:, :-1] != END, (1, 0), value=True)  # up to the first END, and that too
-        log_policy = (log_probs.gather(2, samples[..., None])[..., 0] * was_drawn).sum(1)
-        sums = {"loss": -(advantages * log_policy).sum() / settings.samples}  # its gradient is Eq. 14
+        at_start = None
         if settings.kl:
             with torch.no_grad():
-                at_start = self.start.prompted(self.start.fuse(features, self.equal_weights(len(studies))), prompt)
-                before = self.start.log_probs(at_start, samples)
-            sums["kl"] = ((log_probs.exp() * (log_probs - before)).sum(2) * was_drawn).sum() / settings.samples
-            sums["loss"] += settings.kl * sums["kl"]
+                at_start = self.start.fuse(features, self.equal_weights(len(studies)), reasons)
+                at_start = self.start.prompted(at_start, prompt)
+        loss, kl = self.policy_sums(samples, advantages, memory, at_start) / settings.samples
+        sums = {"loss": loss + settings.kl * kl, "kl": kl}
 
         logged = {"reward": (weights.numpy() * rewards).sum(2), "shaped_reward": shaped, "flaws": flaws}
         logged |= {name: rewards[:, :, index] for index, name in enumerate(self.objectives)}
         return sums | {name: torch.tensor(values.mean(1).sum()).float() for name, values in logged.items()}
+
+    def policy_sums(self, samples: Tensor, advantages: Tensor, memory: Memory, at_start: Memory | None) -> Tensor:
+        """The loss whose gradient is Eq. 14, and the KL divergence from the start, each summed over the samples.
+
+        Samples of like length are scored together, or most of the work would go into padding.
+        """
+        was_drawn = F.pad(samples[:, :-1] != END, (1, 0), value=True)  # up to the first END, and that too
+        lengths, sums = was_drawn.sum(1), advantages.new_zeros(2)
+        for rows in lengths.argsort(stable=True).chunk(LENGTH_GROUPS):
+            longest = int(lengths[rows[-1]])
+            ids, counted = samples[rows, :longest], was_drawn[rows, :longest]
+            log_probs = self.model.log_probs(memory.select(rows, len(samples)), ids)  # [rows, T, vocabulary]
+            log_policy = (log_probs.gather(2, ids[..., None])[..., 0] * counted).sum(1)
+            sums[0] -= (advantages[rows] * log_policy).sum()
+            if at_start:
+                before = self.start.log_probs(at_start.select(rows, len(samples)), ids)
+                sums[1] += ((log_probs.exp() * (log_probs - before)).sum(2) * counted).sum()
+        return sums
 
     def judge(self, ids: Tensor, studies: list[Study], prompt: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
         """The rewards [B, N, M] and the flaws [B, N] of reports [B*N, T]."""
@@ -262,7 +309,7 @@ class Reinforcement(Stage):
 
     def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
         """Each study's report at each preference, by beam search."""
-        found = self.model.generate(features, self.validation_grid)
+        found = self.generate(features, studies, self.validation_grid)
         weights = features.new_tensor(self.validation_grid).expand(len(studies), -1, -1)
         ids = [[[*one.ids, END] if one.finished else [*one.ids] for one in row] for row in found]
         return self.samples(ids, studies, self.model.prompt(features, weights))
@@ -403,7 +450,7 @@ class Trainer:
 
         sizes = [len(loader.studies) for loader in loaders]
         orders = [shuffled_batches(size, schedule.batch, settings.seed, done, schedule.steps) for size in sizes]
-        return read_ahead(batch, zip(*orders, strict=True))
+        return read_ahead(batch, zip(*orders, strict=True), data.train.threads)
 
     def begin(self, data: Data) -> None:
         """What the starting weights get before any update. It is the same each time, so resuming repeats it."""
@@ -503,7 +550,7 @@ def read_dataset(settings: Settings, record: Record, download: bool, ranks: Rank
     return dataset
 
 
-def prepare_data(stage: Stage, dataset: Dataset, cache: Path, ranks: Ranks) -> Data:
+def prepare_data(stage: Stage, dataset: Dataset, cache: Path, ranks: Ranks, threads: int | None = None) -> Data:
     """Label the reports and, with a frozen backbone, compute the images' features."""
     model, settings, config = stage.model, stage.settings, stage.model.config
     has_labels = settings.labels and config.findings
@@ -513,11 +560,11 @@ def prepare_data(stage: Stage, dataset: Dataset, cache: Path, ranks: Ranks) -> D
     stage.references.describe(dataset.splits["train"])
 
     def inputs(studies: list[Study]) -> Loader:
-        pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing))
+        pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing), threads)
         if not settings.freeze_backbone:
             return pixels
         setup = repr((config.preprocessing, config.views))
-        return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks))
+        return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks), threads)
 
     train, val = inputs(dataset.splits["train"]), inputs(dataset.splits["val"])
     return Data(train, val, Labelled(inputs(unreported), labels) if unreported else None)
@@ -531,6 +578,7 @@ def run_stage(
     run: Path | None = None,
     init: Path | None = None,
     cache: Path | None = None,
+    threads: int | None = None,
     **flags: Any,
 ) -> None:
     run = run or Path("runs", flags["dataset"])
@@ -559,6 +607,10 @@ def run_stage(
         done = saved_step(folder, [*train, *val], dataset.source) if resuming else 0
         if done > schedule.steps:
             raise UserError(f"{folder.path} has done {done} steps, so it cannot end at {schedule.steps}; ask for more")
+        if settings.indication and not any(study.indication for study in train):
+            raise UserError(
+                f"no training study in {settings.data} has an indication; add that column, or --no-indication"
+            )
         if settings.warmup >= schedule.steps:
             log.warning("--warmup %d outlasts the stage's %d steps; lower it", settings.warmup, schedule.steps)
 
@@ -570,7 +622,7 @@ def run_stage(
             model = new_model(settings, dataset, as_format_1)
         model.origin |= {"settings": asdict(settings), "layout": dataset.layout, "studies": len(train)}
         trainer = Trainer(new_stage(model.to(ranks.device), settings), ranks)
-        data = prepare_data(trainer.stage, dataset, cache or run / "features", ranks)
+        data = prepare_data(trainer.stage, dataset, cache or run / "features", ranks, threads)
 
         if ranks.first:
             if resuming:

@@ -23,9 +23,9 @@ def cores() -> int:
     return max(1, min(limits))
 
 
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], workers: int | None = None) -> Iterator[Result]:
     """`map`, a few items ahead. Threads do, as decoding an image releases the GIL."""
-    workers = min(os.cpu_count() or 1, 8)  # not cores(): torchrun sets OMP_NUM_THREADS to 1
+    workers = workers or min(os.cpu_count() or 1, 8)  # not cores(): torchrun sets OMP_NUM_THREADS to 1
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Result]] = deque()
         for item in items:

@@ -14,12 +14,12 @@ from rrg.checkpoints import FORMAT_1_CONFIG
 
 CONFIG = """vocabulary objectives cleaning max_length preprocessing views backbone width layers heads feed_forward
 dropout patch_dropout fusion alpha modulation findings threshold modulation_gain prompt_sharpness prompt_gain
-fusion_gain backbone_depth patch_grid prefix_tokens head_grid familiarity"""
+fusion_gain backbone_depth patch_grid prefix_tokens head_grid familiarity indication"""
 SETTINGS = """stage dataset recipe data sections text min_count max_length views backbone weights image_size width
 layers heads feed_forward dropout patch_dropout fusion alpha modulation findings threshold freeze_backbone augment
 epochs steps batch_size accumulate lr backbone_lr lr_decay warmup seed select objectives labeler interval samples
 baseline anchor flaw_penalty brevity finding_bonus id_column image_column report_column image_root labels
-backbone_depth patch_grid validate_every kl balance"""
+backbone_depth patch_grid validate_every kl balance rehearsal indication"""
 ORIGIN = "settings weights layout studies step score validation familiarity"
 PREPROCESSING = {"size", "resize", "resample", "mean", "std", "equalize"}
 MODULES = """encoder.embed.0 encoder.norm decoder.norm decoder.out fusion.expand fusion.attention.@ findings.head

@@ -18,14 +18,15 @@ def pixel_reader(studies: Sequence[Study], views: int, preprocessing: Preprocess
 
 
 class Loader:
-    def __init__(self, studies: Sequence[Study], read: Reader) -> None:
-        self.studies, self.read = studies, read
+    def __init__(self, studies: Sequence[Study], read: Reader, threads: int | None = None) -> None:
+        self.studies, self.read, self.threads = studies, read, threads
         self.skipped: set[int] = set()
 
     def in_order(self, size: int, rank: int = 0, ranks: int = 1) -> Iterator[tuple[list[int], np.ndarray]]:
         """The indices and inputs of this rank's share of the studies, each readable one once."""
         mine = range(rank, len(self.studies), ranks)
-        for batch in read_ahead(self._readable, (mine[start : start + size] for start in range(0, len(mine), size))):
+        batches = (mine[start : start + size] for start in range(0, len(mine), size))
+        for batch in read_ahead(self._readable, batches, self.threads):
             if batch:
                 yield list(batch), np.stack(list(batch.values()))
 

@@ -119,7 +119,9 @@ class _Cache:
 
 def _readable(pixels: Loader, indices: Sequence[int], keys: list[str], bar: tqdm) -> Iterator[dict[str, np.ndarray]]:
     """Batches of those studies' keys and pixels. An unreadable study is named and left out."""
-    some = Loader([pixels.studies[index] for index in indices], lambda place: pixels.read(indices[place]))
+    some = Loader(
+        [pixels.studies[index] for index in indices], lambda place: pixels.read(indices[place]), pixels.threads
+    )
     for places, batch in some.in_order(BATCH):
         yield {keys[indices[place]]: views for place, views in zip(places, batch, strict=True)}
         bar.update(len(places))

@@ -14,7 +14,7 @@ from rrg.errors import log
 from rrg.files import atomic
 from rrg.metrics.clinical import positives
 from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, Labeler
-from rrg.text import UNKNOWN, Vocabulary, default_protocol, reference_tokens, tokenize
+from rrg.text import UNKNOWN, Vocabulary, default_protocol, reference_tokens, tokenize, whole
 from rrg.training.processes import Ranks
 
 LABELLED_AT_ONCE = 256
@@ -35,12 +35,19 @@ class References:
     def __call__(self, study: Study) -> Reference:
         return Reference(self.tokens(study), self._findings.get(study.report))
 
+    def target(self, study: Study) -> list[str]:
+        """What the model is to write: uncut, and with the separator if it knows one."""
+        return tokenize(study.report, self.cleaning, study.impression if self.vocabulary.has_parts else "")
+
     def ids(self, study: Study) -> list[int]:
-        return self.vocabulary.encode(tokenize(study.report, self.cleaning), self.max_length)
+        return self.vocabulary.encode(self.target(study), self.max_length)
 
     def tokens(self, study: Study) -> list[str]:
+        """What a report is scored against."""
         protocol = default_protocol(self.cleaning)
-        return reference_tokens(study.report, self.cleaning, self.vocabulary, self.max_length, protocol)
+        return whole(
+            reference_tokens(study.report, self.cleaning, self.vocabulary, self.max_length, protocol, study.impression)
+        )
 
     def findings(self, studies: Sequence[Study]) -> np.ndarray:
         """The positive observations [N, 14] of studies that `label` has seen."""
@@ -69,7 +76,7 @@ class References:
 
     def describe(self, studies: Sequence[Study]) -> None:
         """Say how much of these reports the model can learn, and what they find."""
-        reports = [tokenize(study.report, self.cleaning) for study in studies[:: 1 + len(studies) // DESCRIBED]]
+        reports = [self.target(study) for study in studies[:: 1 + len(studies) // DESCRIBED]]
         known = set(self.vocabulary.tokens) - {UNKNOWN}
         unknown = np.mean([token not in known for report in reports for token in report])
         cut = np.mean([len(report) >= self.max_length - 1 for report in reports])

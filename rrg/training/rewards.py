@@ -10,7 +10,7 @@ from rrg.metrics.flaws import flaws, unsupported_places
 from rrg.metrics.objectives import BLEU_ORDERS, CLINICAL, TEXT, external_reward
 from rrg.metrics.observations import NO_FINDING, Labeler
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
-from rrg.text import END, Vocabulary
+from rrg.text import END, Vocabulary, whole
 from rrg.training.references import Reference
 
 END_TOKEN = "<end>"
@@ -35,13 +35,14 @@ class Rewards:
 
     def __call__(self, samples: Sequence[Sample], as_reported: bool = False) -> Judged:
         """Each sample's rewards. `as_reported`, their means are the very scores that evaluate.py gives."""
-        reports = [self.vocabulary.decode(sample.ids) for sample in samples]
+        written = [self.vocabulary.decode(sample.ids) for sample in samples]
+        reports = [whole(tokens) for tokens in written]
         texts, truths = [" ".join(report) for report in reports], [" ".join(s.reference.tokens) for s in samples]
         columns = self._overlap(reports, samples, as_reported)
         columns |= {name: score(texts, truths) for name, score in self.external.items()}
         kinds = [
-            [*flaws(report, cut=END not in sample.ids), *unsupported_places(text, truth)]
-            for report, sample, text, truth in zip(reports, samples, texts, truths, strict=True)
+            [*flaws(tokens, END not in sample.ids, self.vocabulary.has_parts), *unsupported_places(text, truth)]
+            for tokens, sample, text, truth in zip(written, samples, texts, truths, strict=True)
         ]
         flawed = np.count_nonzero(kinds, axis=1)
         if self.labeler:

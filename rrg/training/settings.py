@@ -59,6 +59,8 @@ class Settings:
     alpha: float = _flag(3.0, _AMOUNT, "The scale of PVF's residual (Eq. 5).")
     modulation: bool = _flag(True, bool, "Let the preference scale and shift each decoder layer's input.")
     findings: bool = _flag(True, bool, "Prompt the decoder with the findings that a head on the backbone predicts.")
+    rehearsal: float = _flag(0.4, _SHARE, "MLE: the share of reports that get findings added, to practise prompts.")
+    indication: bool = _flag(False, bool, "The model also reads the reason for the examination.")
     threshold: float = _flag(
         0.0, click.FloatRange(0, 0.99), "How likely a finding must be at the corner of an F1 or recall; 0 fits it."
     )
@@ -108,8 +110,9 @@ FIXED = (
     "heads",
     "feed_forward",
 )
-FIXED_FOR_RL = ("text", "min_count", "max_length", "views")
-INHERITED = ("recipe", "text", "fusion", "modulation", "findings", "baseline", "kl", "flaw_penalty", "balance")
+FIXED_FOR_RL = ("text", "min_count", "max_length", "views", "indication")
+INHERITED = ("recipe", "text", "fusion", "modulation", "findings", "indication")
+INHERITED += ("baseline", "kl", "flaw_penalty", "balance")
 WITH_DATASET = ("sections", "min_count", "max_length", "views", "objectives", "labeler", "alpha", "threshold")
 WITH_DATASET += ("freeze_backbone", "augment", "interval", "samples")
 WITH_DATA = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
@@ -185,7 +188,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
         return stored
     today = DEFAULTS | (PAPER if stored["recipe"] == "paper" else {})
     gone = [*RETIRED, *(name for name, usual in (("threshold", 0.2), ("flaw_penalty", 0.1)) if stored[name] == usual)]
-    return today | {name: value for name, value in stored.items() if name not in gone}
+    return today | {"rehearsal": 0.0} | {name: value for name, value in stored.items() if name not in gone}
 
 
 def _passed_on(earlier: dict[str, Any], flags: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The model that a stage starts with: a new one, or a checkpoint's weights under this stage's settings and data."""
 
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from rrg.checkpoints import FORMAT_1_CONFIG, read_checkpoint_description
 from rrg.data.studies import Dataset
 from rrg.errors import UserError, log
 from rrg.metrics.objectives import parse_objectives
-from rrg.text import CLEANING, Vocabulary, tokenize
+from rrg.text import CLEANING, Vocabulary, indication_words, tokenize
+from rrg.training import rehearsal
 from rrg.training.backbones import find_backbone
 from rrg.training.settings import Settings
 
 BY_TOKEN = ("decoder.embed.weight", "decoder.out.weight", "decoder.out.bias")
+INDICATION_WORDS = 24
 
 
 def trained_with(checkpoint: Path) -> dict[str, Any]:
@@ -31,7 +34,7 @@ def new_model(settings: Settings, dataset: Dataset, as_format_1: bool = False) -
     cleaning = _cleaning(settings, "clinical" if as_format_1 else CLEANING)
     sizes = ("width", "layers", "heads", "feed_forward", "backbone_depth", "patch_grid")
     config = Config(
-        vocabulary=_words(dataset, cleaning, settings.min_count),
+        vocabulary=_words(dataset, cleaning, settings, as_format_1),
         cleaning=cleaning,
         preprocessing=replace(backbone.preprocessing, equalize=dataset.equalized),
         backbone=backbone.architecture,
@@ -51,7 +54,7 @@ def continued_model(checkpoint: Path, settings: Settings, dataset: Dataset, as_f
         config = replace(config, preprocessing=replace(before.preprocessing, equalize=dataset.equalized))
     if settings.stage == "mle" and not as_format_1:
         cleaning = _cleaning(settings, CLEANING)
-        new = sorted(set(_words(dataset, cleaning, settings.min_count)) - set(before.vocabulary))
+        new = sorted(set(_words(dataset, cleaning, settings)) - set(before.vocabulary))
         config = replace(config, vocabulary=(*before.vocabulary, *new), cleaning=cleaning)
         log.info("the checkpoint's vocabulary of %s tokens grows by %s", f"{len(before.vocabulary):,}", f"{len(new):,}")
     model = MPO(config, {"weights": earlier.origin["weights"]})
@@ -79,13 +82,17 @@ def _cleaning(settings: Settings, clinical: str) -> str:
     return "r2gen-mimic" if settings.dataset == "mimic" else "r2gen-iu"
 
 
-def _words(dataset: Dataset, cleaning: str, min_count: int) -> tuple[str, ...]:
-    reports = (tokenize(study.report, cleaning) for study in dataset.splits["train"])
-    return tuple(Vocabulary.build(reports, min_count).tokens)
+def _words(dataset: Dataset, cleaning: str, settings: Settings, as_format_1: bool = False) -> tuple[str, ...]:
+    studies = dataset.splits["train"]
+    texts = (tokenize(study.report, cleaning, "" if as_format_1 else study.impression) for study in studies)
+    reasons = (indication_words(study.indication) for study in studies if settings.indication)
+    rehearsed = rehearsal.WORDS if settings.findings and settings.rehearsal else ()
+    return tuple(sorted({*Vocabulary.build(chain(texts, reasons), settings.min_count).tokens, *rehearsed}))
 
 
 def _adjustable(settings: Settings) -> dict[str, Any]:
     """The part of the model's config that may differ from the starting checkpoint's."""
     names = ("max_length", "views", "dropout", "patch_dropout", "fusion", "alpha", "modulation", "findings")
-    derived = {"objectives": parse_objectives(settings.objectives), "familiarity": settings.findings}
+    derived: dict[str, Any] = {"objectives": parse_objectives(settings.objectives), "familiarity": settings.findings}
+    derived["indication"] = INDICATION_WORDS if settings.indication else 0
     return derived | {name: getattr(settings, name) for name in names}

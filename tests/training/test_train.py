@@ -268,7 +268,8 @@ fit = train.Trainer.fit
 
 def fit_and_dump(self, *arguments):
     fit(self, *arguments)
-    torch.save(self.stage.model.state_dict(), f"{sys.argv[1]}/{self.settings.stage}{self.ranks.rank}.pt")
+    self.model.familiarity = None  # the first rank alone fits it, as it saves
+    torch.save(self.model.state_dict(), f"{sys.argv[1]}/{self.settings.stage}{self.ranks.rank}.pt")
 
 train.Trainer.fit = fit_and_dump
 with train.join_ranks("cpu") as ranks:
@@ -280,7 +281,7 @@ with train.join_ranks("cpu") as ranks:
 
 def test_two_processes_agree_with_each_other_and_with_one(drawings, tmp_path):
     common = f"--dataset synthetic --data {drawings} {SIZES} --image-size 64 --steps 2 --warmup 0"
-    exact = f"--stage mle {common} --freeze-backbone --dropout 0 --patch-dropout 0"
+    exact = f"--stage mle {common} --freeze-backbone --dropout 0 --patch-dropout 0 --no-findings"
     stages = [
         f"{exact} --run {tmp_path}/two --batch-size 2 --accumulate 2",
         f"--stage mle {common} --run {tmp_path}/whole --batch-size 4",

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from rrg.metrics.clinical import positives
+from rrg.metrics.flaws import flaws
+from rrg.rules import RuleLabeler
+from rrg.text import SEPARATOR, parts, tokenize, whole
+from rrg.training.rehearsal import STATEMENTS, with_more_findings
+
+NORMAL = "The heart is normal in size. The lungs are clear. No pleural effusion or pneumothorax. The aorta is tortuous."
+ABNORMAL = "Small left effusion, but no pneumothorax. Heart size is normal. The aorta is tortuous."
+
+
+def found(tokens):
+    return positives(RuleLabeler()([" ".join(whole(tokens))]))[0, :13]
+
+
+def test_each_statement_states_its_own_finding_alone():
+    assert np.array_equal([found(statement.split()) for statement in STATEMENTS], np.eye(13, dtype=bool))
+
+
+@pytest.mark.parametrize("report", [NORMAL, ABNORMAL])
+@pytest.mark.parametrize("impression", ["", "No acute cardiopulmonary disease."])
+def test_a_rehearsed_report_states_its_prompt_and_denies_none_of_it(report, impression):
+    tokens, rng = tokenize(f"{report} {impression}".strip(), impression=impression), np.random.default_rng(0)
+    own = found(tokens)
+    for _ in range(40):
+        rehearsed, prompt = with_more_findings(tokens, own, rng)
+        assert np.array_equal(found(rehearsed), prompt) and (prompt >= own).all() and prompt.sum() > own.sum()
+        assert not any(flaws(rehearsed)) and "tortuous" in parts(rehearsed)[0]
+        assert rehearsed.count(SEPARATOR) == bool(impression)
