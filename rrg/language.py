@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from rrg.layout import fold
+from rrg.notation import fold
 
 SAMPLE = 2000
 FOREIGN_SHARE = 0.05  # one odd report among many is not worth a warning

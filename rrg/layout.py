@@ -1,34 +1,27 @@
 """How a report is laid out: its headings, and where a statement ends. Sections, cleaning and labels all rest on it."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from difflib import get_close_matches
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-ABBREVIATED = r"\b(?:dr|vs|approx|e\.g|i\.e|a\.m|p\.m|neg|poss|prob|susp|bilat|rt|lt|incl|cf)\."
+from rrg.notation import LIST_MARKER
 
-_PLAIN = str.maketrans(
-    {"œ": "oe", "Œ": "Oe", "æ": "ae", "Æ": "Ae", "½": " 1/2", "¼": " 1/4", "¾": " 3/4"}
-    | dict.fromkeys("|\N{EM DASH}", " - ")
-    | dict.fromkeys("\N{RIGHT SINGLE QUOTATION MARK}\N{ACUTE ACCENT}", "'")
-    | dict.fromkeys("\N{HYPHEN}\N{NON-BREAKING HYPHEN}\N{MINUS SIGN}", "-")
-    | dict.fromkeys("\N{SOFT HYPHEN}\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}", "")
-    | dict.fromkeys("\v\f\x85\N{LINE SEPARATOR}\N{PARAGRAPH SEPARATOR}", "\n")
-)
+ABBREVIATED = r"\b(?:dr|vs|approx|e\.g|i\.e|a\.m|p\.m|neg|poss|prob|susp|bilat|rt|lt|incl|cf|evid|sig|signif|pulm)\."
 
 # The titles that are known. Any other is a subheading, and so is a `view`, `part` or `detail` within the findings.
 _TITLES = {
     "impression": r"(?:findings? ?(?:and|&|/) ?|final |overall |\w+ic |\w+ical )?(?:impression|conclusion)s?"
-    r"(?:\(s\)| ?(?:and|&|/) ?\w+)?|opinion|summary|assessment",
+    r"(?:\(s\)| ?(?:and|&|/) ?\w+)?|imp|opinion|summary|assessment",
     "findings": r"(?:(?:imaging|radio\w+|chest|x-?ray|cxr|exam\w*|final|report) )*findings?(?:\(s\))?|imaging notes",
     "indication": r"(?:(?:clinical|patient|relevant|provided|brief|past|medical|exam\w*|study) )*"
     r"(?:history|hx|indications?|presentation|(?:signs (?:and|&) )?symptoms)"
     r"(?:\(s\)| ?(?:and|&|/|for\b|of present) ?[a-z ]+)?"
     r"|clinical(?: (?:information|info|details|data|notes?|question|statement|context|concern|diagnosis))?|pmh"
-    r"|reasons?(?: for [a-z -]+)?|(?:admitting|referring) diagnosis|underlying medical condition|chief complaint",
+    r"|reasons?(?: for [a-z -]+)?|underlying medical condition|chief complaint"
+    r"|(?:admitting|referring|referral|provisional|working) diagnosis",
     "other": r"compari?si?ons?(?:\(s\)| (?:stud|exam|film|date)\w*)?|reference exam|technique"
     r"|(?:type of )?exam(?:ination)?|recommendations?(?:\(s\))?|notification|communication|(?:final )?addendum"
     r"|attestation|wet ?read|(?:electronically )?(?:signed|dictated|reported)(?: by)?|signature",
@@ -41,22 +34,23 @@ _TITLES = {
     r"|.* findings",
 }
 _TITLE = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _TITLES.items()))
-_MARKER = (  # of a list item
-    r"(?:[-\N{EN DASH}*+•·●○▪■◦‣>\uf0b7]+(?!\d)|[(\#]?\d{1,2}(?:[.)](?!\d)|[-:](?=[ ][A-Za-z]))|\#\d"
-    r"|\(?[a-h]\)|[a-h]\.(?=[ ])|o(?=[ \t]))"
-)
 _HEADING = re.compile(
     rf"""
-      (?: ^ | (?<=[.?!;])(?=[ A-Z]) ) [ \t#*]* (?:{_MARKER}[ \t*]*)?
-      (?: ([A-Za-z][A-Za-z ()/,&-]{{1,60}}) \** : \**         # any title before a colon
-        | ([A-Z][A-Za-z /&]{{1,40}}) [ \t*\r]* $              # alone on its line
-        | (FINDINGS|IMPRESSION|CONCLUSION|HISTORY|INDICATION) (?= \.?[ ]+[A-Z][a-z] ) \.?
-        | ((?i:findings|impression|conclusion|history|indication|clinical[ ]\w+)) [ ]+ [-\N{{EN DASH}}] (?=\s) )
+      (?: ^ | (?<=[.?!;])(?=[ A-Z]) ) [ \t#*]* (?:{LIST_MARKER}[ \t*]*)?
+      (?: (?P<titled> [A-Za-z][A-Za-z ()/,&-]{{1,60}} ) \** : (?:-(?=\s))? \**
+        | (?P<capitals> FINDINGS|IMPRESSION|CONCLUSION|HISTORY|INDICATION )
+          (?: [.;]? (?=[ ]+[A-Z][a-z]) | [.;] (?=[ \r]*$) )
+        | \[? (?P<alone> [A-Z][A-Za-z /&]{{1,40}} ) [] \t*\r]* $
+        | (?P<dashed> (?i:findings|impression|conclusion|history|indication|clinical[ ]\w+) )
+          [ ]+ [-\N{{EN DASH}}] (?=\s)
+        | (?P<signed> (?:Electronically[ ][sS]igned|Dictated|Signed)[ ]by ) (?![ ]?:) )
+      (?: [ \r]* \n [-=]{{3,}} (?=[ \r]*$) )?  # underlined
     """,
     re.MULTILINE | re.VERBOSE,
 )
 _RUN_IN_HEADING = re.compile(  # where the line breaks were lost
-    r"\b((?:clinical )?(?:history|indication)|findings|impression|conclusion|comparison|technique):", re.IGNORECASE
+    r"\b(?<!surgical )((?:clinical )?(?:history|indication)|findings|impression|conclusion|comparison|technique):",
+    re.IGNORECASE,
 )
 _DRAFT = re.compile(
     r"(?i:.*?^[ \t*]*final report[ \t*:\r]*$)|\s*(?:WET READ|PRELIMINARY)\b.*?\n(?=[ \t]*[A-Z][A-Z ]{3,}:)",
@@ -65,11 +59,11 @@ _DRAFT = re.compile(
 _PARAGRAPH_END = re.compile(r"\S[ \t\r]*\n\s*\n")
 
 # A line break is either the end of a statement or the work of a hard wrap. The words on both sides tell which.
-_ITEM = re.compile(rf"{_MARKER}\s*\S")
+_ITEM = re.compile(rf"{LIST_MARKER}\s*\S")
 _FIELD = re.compile(r"[A-Za-z][\w/&,-]*(?: [\w/&,-]+){0,3} ?:(?!\d)")
 _LEADS_ON = re.compile(
     r"(?:[,/&(-]|\b(?:a|an|the|of|or|nor|and|with|without|for|to|in|on|at|by|from|is|are|any"
-    r"|pleural|pulmonary|focal))$",
+    r"|pleural|pulmonary|focal|there (?:is|are) no))$",
     re.IGNORECASE,
 )
 _CAPITALISED = re.compile(r"(?!Port|Swan|Kerley|Dobb?hoff|Hickman|Dr\b)(?:[A-Z][a-z]|A [a-z])")
@@ -98,7 +92,7 @@ _END = re.compile(
     """,
     re.VERBOSE,
 )
-_LEADING_MARKER = re.compile(rf"\s*(?:{_MARKER}(?=\s*[^\s.]))?")
+_LEADING_MARKER = re.compile(rf"\s*(?:{LIST_MARKER}(?=\s*[^\s.]))?")
 _NUMBERED = re.compile(r"(?<!\S)\(?(\d)[.)]\s")
 
 
@@ -106,11 +100,6 @@ class Heading(NamedTuple):
     kind: str  # a key of _TITLES
     start: int
     end: int
-
-
-def fold(text: str) -> str:
-    """Ligatures, typographic marks and invisible characters in their plain forms."""
-    return unicodedata.normalize("NFKC", text.translate(_PLAIN))
 
 
 @lru_cache(maxsize=4096)
@@ -127,7 +116,7 @@ def headings(report: str) -> list[Heading]:
     found = []
     for match in _HEADING.finditer(report):
         kind = kind_of(match[match.lastindex or 0])
-        if kind and (not match[2] or _stands_alone(report, match, kind)):
+        if kind and (not match["alone"] or _stands_alone(report, match, kind)):
             found.append(Heading(kind, *match.span()))
     if ":" in report:
         found = sorted([*found, *_run_in(report, found)], key=lambda heading: heading.start)

@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rrg.layout import fold
 from rrg.metrics import phrases
 from rrg.metrics.claims import Claim, any_of, claims_of, read_all, sentences_of
 from rrg.metrics.observations import BLANK, NEGATIVE, NO_FINDING, OBSERVATIONS, POSITIVE, SUPPORT_DEVICES, UNCERTAIN
+from rrg.notation import fold_with_origins
 
 STRENGTH = {BLANK: 0, NEGATIVE: 1, UNCERTAIN: 2, POSITIVE: 3}  # the strongest mention gives the label
 IN_THE_LUNGS = {"Lung Opacity", "Lung Lesion", "Edema", "Consolidation", "Pneumonia", "Atelectasis"}
+IN_THE_PLEURA = {"Pneumothorax", "Pleural Effusion", "Pleural Other"}
+AIRSPACE = {"Consolidation", "Pneumonia"}
 ACUTE = {"Edema", "Consolidation", "Pneumonia", "Pneumothorax", "Pleural Effusion", "Lung Opacity"}
 
 _INDEX = {name: index for index, name in enumerate(OBSERVATIONS)}
@@ -51,10 +53,9 @@ def _label(text: str) -> list[int]:
 
 def mentions(text: str) -> list[Mention]:
     """Every mention in reading order. Two may overlap, as in "the heart and mediastinum are normal"."""
-    folded = [fold(character) for character in text]
-    origin = [index for index, characters in enumerate(folded) for _ in characters]
+    folded, origin = fold_with_origins(text)
     found = []
-    for offset, sentence in read_all("".join(folded)):
+    for offset, sentence in read_all(folded):
         for claim in sentence.claims:
             if claim.finding in _INDEX:
                 start, end = sentence.span(claim)
@@ -85,8 +86,12 @@ def _rules_out(denial: Claim, statement: Claim) -> bool:
         return False
     if denial.kind == "part" or statement.kind == "part":
         return True
+    if "hidden" in narrowed_to:
+        return False
     if "both" in described_as or "bibas" in statement.context:
         described_as |= {"left", "right"}
+    if statement.finding in AIRSPACE:
+        described_as |= {"alveolar"}
     if described_as.isdisjoint({"not_focal", "interstitial", "old"}):
         described_as |= {"focal"}
     return narrowed_to - {"both", "not_focal", "old"} <= described_as
@@ -97,27 +102,33 @@ def _reach(denial: Claim) -> set[str]:
         return IN_THE_LUNGS
     if denial.kind == "part" and re.search("cardio ?mediastin", denial.context):
         return {denial.finding, "Cardiomegaly"}
-    return {denial.finding, "Consolidation"} if denial.finding == "Lung Opacity" else {denial.finding}
+    if denial.finding in ("Lung Opacity", "Consolidation"):
+        return {denial.finding, *AIRSPACE}
+    return {denial.finding}
 
 
 @lru_cache(maxsize=2**14)
 def _verdict(words: str) -> str | None:
-    """What a sentence says of the study as a whole: a key of VERDICTS, `no_acute_bone`, or nothing."""
+    """What a sentence says of the study, the bones or the pleura as a whole: a key of VERDICTS, or nothing."""
     found = _VERDICT.search(words)
-    if not found or "rest" in _qualifiers(words):
+    if not found or _qualifiers(words) & {"rest", "hidden"}:
         return None
-    if re.search(phrases.SKELETON, words):
-        return "no_acute_bone" if found.lastgroup == "no_acute" else None
+    if found.lastgroup != "normal_bones" and re.search(phrases.OUTSIDE_THE_CHEST, words):
+        return None
     return found.lastgroup
 
 
 def _overrules(verdict: str | None, statement: Claim) -> bool:
-    described_as = _qualifiers(statement.context)
-    if statement.finding == "Fracture" and verdict in ("no_acute", "no_acute_bone"):
-        return "acute" in described_as and "old" not in described_as
-    if verdict == "no_acute":
-        vague = statement.finding == "Lung Opacity" and described_as & {"not_focal", "interstitial"}
-        return statement.finding in ACUTE and "old" not in described_as and not vague
+    finding, described_as = statement.finding, _qualifiers(statement.context)
+    match verdict:
+        case "normal_bones":
+            return finding == "Fracture" and "old" not in described_as
+        case "clear_pleura":
+            return finding in IN_THE_PLEURA
+        case "no_acute":
+            vague = finding == "Lung Opacity" and described_as & {"not_focal", "interstitial"}
+            acute = "acute" in described_as if finding == "Fracture" else finding in ACUTE and not vague
+            return acute and "old" not in described_as
     return verdict == "normal"
 
 

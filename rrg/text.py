@@ -8,7 +8,8 @@ import numpy as np
 
 from rrg.errors import UserError
 from rrg.language import language_warning as language_warning
-from rrg.layout import ABBREVIATED, fold, statements
+from rrg.layout import ABBREVIATED, statements
+from rrg.notation import fold
 
 CLEANING = "clinical-2"  # for new models. A stored name never changes its meaning, so "clinical" is release 1's
 END = 0  # starts, ends and pads a sequence

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from rrg.layout import Heading, headings, kind_of, line_ends_statement
+from rrg.notation import spell_out
 
 SECTIONS = ("findings", "impression", "both")
 
@@ -16,6 +17,7 @@ _MIMIC_VIEW = re.compile(
     r"chest|portable|ribs|bone window|(?:pa|ap) and lat|lateral and (?:pa|ap)|frontal (?:and|upright|semi-upright)"
     r"|(?:two|one|frontal|pa|ap|lateral) view"
 )
+_INTERRUPTION = re.compile(r"\W*(?:compari|technique)[^:]*:\s*.*?(?:\.(?=\s)|$)", re.IGNORECASE | re.MULTILINE)
 _PARAGRAPH_BREAK = re.compile(r"\n[ \t]*\n")
 
 
@@ -35,7 +37,7 @@ def parse(report: str) -> dict[str, str]:
     of its last section.
     """
     report = re.sub(r"\r\n?", "\n", report)
-    parts = list(_parts(report, list(_section_starts(headings(report)))))
+    parts = list(_parts(report, list(_section_starts(report))))
     found: dict[str, str] = {}
     for name, text in parts:
         found[name] = f"{found.get(name, '')}\n\n{text}".strip()
@@ -71,10 +73,14 @@ def _mimic_kind(title: str) -> str:
     return "findings" if _MIMIC_VIEW.search(title) and not re.search("comparison|addendum", title) else "other"
 
 
-def _section_starts(found: list[Heading]) -> Iterator[Heading]:
+def _section_starts(report: str) -> Iterator[Heading]:
     """Views and parts of the chest are subheadings, unless they open findings that have no heading of their own."""
     current, concluded = "preamble", False
-    for heading in found:
+    for heading, following in pairwise([*headings(report), Heading("end", len(report), len(report))]):
+        if current == "findings" and (interruption := _INTERRUPTION.match(report, heading.start, following.start)):
+            yield heading
+            yield Heading("findings", interruption.end(), interruption.end())
+            continue
         aside = current in ("indication", "other", "detail") and not concluded
         if heading.kind == "part" and aside:
             heading = Heading("findings", heading.start, heading.start)
@@ -105,7 +111,7 @@ def _finished(found: dict[str, str], last: str) -> dict[str, str]:
 
 def _unwrapped(text: str) -> str:
     """One line, but for the line breaks that end a statement where no full stop does."""
-    lines = [" ".join(line.split()) for line in text.strip().split("\n")]
+    lines = [" ".join(line.split()) for line in spell_out(text).strip().split("\n")]
     joined = lines[0]
     for line, following in pairwise(lines):
         if not following:

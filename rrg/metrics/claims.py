@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 
-from rrg.layout import fold, statements
+from rrg.layout import statements
 from rrg.metrics import phrases
 from rrg.metrics.observations import BLANK, NEGATIVE, POSITIVE, UNCERTAIN
+from rrg.notation import fold
 
 
 def any_of(patterns: dict[str, str]) -> re.Pattern[str]:
@@ -136,7 +137,7 @@ class Sentence:
         """
         previous, term = self.terms[index - 1], self.terms[index]
         gap = self.marked[previous.end() : term.start()]
-        if re.search(r"\b(?:of|for|following):", self.marked[previous.start() : term.start()]):
+        if re.search(r"\b(?:of|for|following|is no|are no|negatives|absent):", self.marked[previous.start() : term.start()]):
             return False
         if re.search("[:?-]", gap) or (previous.lastgroup == "denies" and gap.startswith(",")):
             return True

@@ -37,6 +37,7 @@ _SPELT_OUT = {
     "fracture": ["fx", "fxs"],
     "effusion": ["eff", "effs"],
     "consolidation": ["consol"],
+    "cardiomegaly": ["cmg"],
     "opacity": ["ggo", "ggos"],
     "metastases": ["mets"],
     "catheter": ["cvc", "cvl", "cath"],
@@ -54,7 +55,7 @@ FINDINGS = {
     "Enlarged Cardiomediastinum": r"mediastinal (?:mass|(?:lymph)?adenopathy|fullness|convexity|hematoma)",
     "Cardiomegaly": r"cardiomegaly",
     "Lung Opacity": (
-        r"opaci\w+|infiltrat\w+|scar(?:s|ring)?|air ?space (?:disease|process)|ground ?glass"
+        r"opaci\w+|infiltrat\w+|scar(?:s|ring)?|air ?space (?:disease|process|shadow\w*)|ground ?glass"
         r"|interstitial (?:markings?|pattern|abnormalit\w+|changes?|lung (?:disease|markings))"
         r"|(?:increased?|prominent|coarse\w*)(?: in)?(?: \w+)? (?:lung|bronchovascular|reticular) markings"
         r"|reticular (?:markings|pattern)|reticulation|increased density"
@@ -98,7 +99,9 @@ CONGESTION = r"(?:vascular|venous|pulmonary) (?:congestion|engorgement)"
 
 # Parts that are a finding only by their size, which stands before or after them.
 PARTS = {
-    "Cardiomegaly": r"heart|cardiac(?= (?:sil|size|contour|shadow|outline|enlarge|and |mediast|hilar))",
+    "Cardiomegaly": (
+        r"heart|cardiac(?= (?:sil|size|contour|shadow|outline|enlarge|and |mediast|hilar))|cardiothoracic ratio|ctr"
+    ),
     "Enlarged Cardiomediastinum": (
         r"(?:cardio ?)?mediastin(?:um|al)(?! (?:and hilar )?(?:lymph|node|adenop|clip|shift|drain|fat))"
     ),
@@ -112,7 +115,7 @@ _NEXT_SUBJECT = (
 SIZE_BEFORE = (
     rf"(?:(?<=there is )|(?<!is )(?<!are ))\b"
     rf"(?:(?P<large>{_LARGE}|increase in)(?: (?:of|the|size|upper|superior|right|left|cardiac and))*"
-    rf"|(?:{_NORMAL})(?: (?:of|the|sized?|appear\w+|stable|heart|cardiac|silhouette|and))*) $"
+    rf"|(?:{_NORMAL})(?: (?:of|the|sized?|appear\w+|stable|heart|cardiac|silhouette|configuration|and))*) $"
 )
 SIZE_AFTER = (
     rf"(?: (?!{_NEXT_SUBJECT})\w+){{0,10}}? "
@@ -137,7 +140,7 @@ CUES = {
     # Phrases that look like a finding or a cue and are neither.
     "ignore": (
         r"pericardial (?:effusions?|fluid)|(?:joint|shoulder) effusions?|mass effect|(?:soft tissue|subcutaneous) edema"
-        r"|(?:vertebral(?: body)?|compression) collapse|granulomatous infection|heart borders?"
+        r"|(?:vertebral(?: body)?|compression) collapse|granulomatous infection|heart borders?|breast mass"
         r"|fractur\w+(?: \w+){0,5} (?:sternotomy|sternal wires?)|wires? (?:is |are )?fractur\w+"
         r"|(?:consistent|compatible) with(?: (?:the|a|patient ?s|known|history of))*|side port|with (?:and|or) without"
         rf"|not (?:\w+ )?{_SEEN} (?:previously|(?:on|in) (?:the )?(?:prior|previous|comparison|lateral|frontal))"
@@ -157,7 +160,7 @@ CUES = {
     "denies_previous": (
         rf"(?:not|no longer) (?:\w+ly )?{_SEEN}"
         rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded|pulled(?! back)|out$)"
-        r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out)$|(?:is|are) unlikely"
+        r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out|free)$|(?:is|are) unlikely"
     ),
     "hedges_previous": (
         r"(?:cannot|can not|not)(?: (?:be|\w+ly))* (?:excluded|ruled out)"
@@ -171,12 +174,13 @@ CUES = {
         r"(?:it is )?(?:possibl[ey]|(?:difficult|hard|impossible) to (?:\w+ly )?exclude)|possibility|may|might|could"
         r"|(?:cannot|can not|not) (?:\w+ly )?(?:exclude|rule out)|question\w*|query|equivocal|differential|rule out|if"
         r"|(?:eval|assess|correlat)\w*(?: \w+)? for|history of|presum\w+|perhaps|less likely|to exclude"
-        r"|doubt\w*|over(?= pneumonia)"
+        r"|doubt\w*|insensitive (?:for|to)|over(?= pneumonia)"
     ),
     # Unlike a hedge, these leave a denial standing: "no opacity concerning for pneumonia".
     "suspects": r"suspicious for|suspicion|suspect\w*|concern\w*|worrisome",
     "denies": (
-        r"no|without|nor|neither|negative|absent|free from|(?:free|clear|absence|lack|resolution|removal|clearing) of"
+        r"no|without|nor|neither|negatives?|absent|free from|fail(?:s|ed)? to (?:show|demonstrate|reveal)"
+        r"|(?:free|clear|devoid|absence|lack|resolution|removal|clearing) of"
         r"|resolved|rather than|clear(?= (?:focal )?air ?space)|unlikely(?: to \w+)?"
         r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)"
         r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|find|look like|detect|appreciate|appear to be"
@@ -205,7 +209,7 @@ GONE = r" (?:now )?(?:resolved|removed|removal|withdrawn|absent|unlikely|none|ne
 ANSWERS = {
     "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)"
     r"|none (?:on the )?(?:left|right) (?:small|moderate|large|trace) (?:on the )?(?:left|right)$",
-    "absent": r"none|absent|false|(?:n|0)$|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
+    "absent": r"none|absent|false|denied|(?:n|0)$|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
     "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
     r"|unremarkable|intact",
     "maybe": r"possibl[ey]|questionable|equivocal|indeterminate|uncertain|suspected|cannot|not",
@@ -230,21 +234,27 @@ QUALIFIERS = {
     # The others describe a statement, or make a denial concede what the report states elsewhere.
     "both": r"bilateral\w*|both",
     "not_focal": r"diffuse\w*|markings?|scar\w*|linear|streaky|band ?like",
-    "old": r"old|chronic|remote|healed|stable|unchanged",
-    "rest": r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere|except|aside|apart|xxxx",
+    "old": r"old|chronic|remote|healed|healing|indeterminate|stable|unchanged",
+    "rest": r"other|otherwise|additional|further|remain(?:ing|der)|rest|elsewhere|except|aside|apart",
+    "hidden": r"xxxx",  # IU's de-identification took out such words as "new"
 }
 
 # These narrow every denial that follows in the sentence, as in "no new opacity or effusion".
 NARROWS_ALL = r"\b(?:new|other|otherwise|additional|except|aside|apart)\b"
 
 # What a report says of the study as a whole.
+_NO_ACUTE = r"(?:no|without|negative for)(?: \w+){0,3} (?:acute|active)"
 VERDICTS = {
-    "no_acute": r"(?:no|without|negative for)(?: \w+){0,3} (?:acute|active)(?: (?:cardio\w*|pulmonary|cardiac|or|and"
-    r"|\w*thoracic|radiographic|chest|lung|bony|bone|osseous|skeletal))* (?:abnormalit\w+|disease|process|findings?)",
+    "normal_bones": rf"{_NO_ACUTE} (?:bon[ey]|osseous|skeletal) (?:abnormalit\w+|findings?|injury)"
+    r"|(?:bones|(?:bony|osseous|skeletal) (?:structures|thorax))(?: (?!fractur|with )\w+){0,8}?"
+    rf" (?:intact|normal|unremarkable|{_NO_ACUTE} (?:abnormalit\w+|findings?))",
+    "clear_pleura": r"pleural spaces(?: are| appear| \w+ly)* (?:clear|normal|unremarkable)",
+    "no_acute": rf"{_NO_ACUTE}(?: (?:cardio\w*|pulmonary|cardiac|or|and|\w*thoracic|radiographic|chest|lung|bony|bone"
+    r"|osseous|skeletal))* (?:abnormalit\w+|disease|process|findings?)",
     "normal": r"(?:normal|negative|unremarkable) (?:chest(?! wall)|study|exam\w*|radiographs?|cxr)"
     r"|(?:chest(?: x ray| radiograph)?|study|exam\w*) (?:is )?(?:within )?(?:normal|unremarkable)|^no abnormalit\w+",
 }
-SKELETON = r"bon[ey]|osseous|skelet|spine|soft tissue|abdom"
+OUTSIDE_THE_CHEST = r"bon[ey]|osseous|skelet|spine|soft tissue|abdom"
 
 # Where a finding is. A place such as the right atrium or the upper abdomen is no side or zone of the chest.
 _ZONE = r"(?= (?:(?:and|or|to|left|right|upper|mid|middle|lower) )*(?:lobes?|lungs?|zones?|fields?))"
