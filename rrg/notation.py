@@ -35,10 +35,11 @@ _REWRITES = [
         (r"(?:(?<=\brib )|(?<=\bribs ))#(?! ?\d)", "fracture"),
         (r"(?:(?<=\brib )|(?<=\bribs ))(?:no\.|#)(?= ?\d)", ""),
         (r"(?<=[a-z] )(?:#\d|\(?[b-e]\))(?= [a-z])", "•"),
-        (r"[☐□]|\[\]", "[ ]"),
-        (r"\[[✓✔]\]|[☑☒]", "[x]"),
+        (r"[☐□]|\[_?\]|^ *\( \)", "[ ]"),
+        (r"\[[✓✔]\]|[☑☒]|^ *\(x\)", "[x]"),
         (rf"(?<=[:?]) ?\[ \]{_LINE_END}", " no"),
-        (rf"(?<=[:?]) ?\[x\]{_LINE_END}", " yes"),
+        (rf"(?<=[:?]) ?(?:\[x\]|\+){_LINE_END}", " yes"),
+        (r"(?<=:) ?\[ \](?!.*\[)", " "),  # a template's unfilled place, and no box
         (rf"(?:(?<=[\]:;?.])|^){_LABEL}\[ \](?=(?:.*\[[ x]\])?[ \t\r]*$)", " "),
         (rf"\[ \]{_LABEL}", ""),
         (r"(?<=[:?])\s{0,9}\[x\]|\[x\](?= ?(?:yes|no|none|absent|present)\b(?! ?[a-z]))", " "),
@@ -50,7 +51,7 @@ _NOT_PROSE = re.compile(r"[\r<\\#)\[+øØ∅☐□☑☒]|-\n|-[vV][eE]|\.\.\.|[
 _BARE_FINDING = r"(?:pleural |pulmonary |focal )?(?:pneumothorax|effusion|o?edema|consolidation|pneumonia|fracture)s?"
 _ITEM = rf"(?:{LIST_MARKER}[^\n:]+|{_BARE_FINDING}{_LINE_END}\.?\r?)$"
 _DENIED_LIST = re.compile(
-    r"\b(?:negative for|no (?:\w+ ){0,2}of|(?:is|are) no|negatives|absent)(?: the following)?:\s*\n"
+    r"\b(?:negative for|(?:no (?:\w+ ){0,2}|clear |free )of|(?:is|are) no|negatives|absent)(?: the following)?:\s*\n"
     rf"(?P<items>(?P<indent>[ \t]*){_ITEM}(?:\n(?P=indent){_ITEM})*)",
     re.IGNORECASE | re.MULTILINE,
 )

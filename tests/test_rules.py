@@ -163,6 +163,17 @@ def test_mentions_point_into_the_text():
         ("a small nodule . no mass .", 0),
         ("no effusion . possible effusion .", 0),
         ("the chest tube was removed . the picc remains .", 0),
+        ("there is a fracture . no acute bony abnormality .", 1),
+        ("there is a fracture . visualized osseous structures appear intact .", 1),
+        ("old rib fracture . no acute bony abnormality .", 0),
+        ("there is a fracture . the bones are otherwise intact .", 0),
+        ("there is a fracture . no acute cardiopulmonary abnormality .", 0),
+        ("there is pleural thickening . the pleural spaces are clear .", 1),
+        ("there is pneumonia . no focal airspace disease .", 1),
+        ("there is consolidation . no focal alveolar consolidation .", 1),
+        ("the heart is enlarged . the heart and pulmonary xxxx are normal .", 1),
+        ("the heart is enlarged . normal size and configuration of the cardiac silhouette .", 1),
+        ("there is a lung nodule . no xxxx nodule .", 0),
     ],
 )
 def test_contradictions(text, expected):

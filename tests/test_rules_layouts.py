@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rrg.data.sections import parse
 from rrg.metrics.observations import NO_FINDING, POSITIVE
-from rrg.rules import RuleLabeler
+from rrg.rules import RuleLabeler, mentions
 from rrg.text import tokenize
 
 NAMES = "mediastinum heart opacity lesion edema consolidation pneumonia atelectasis pneumothorax effusion"
@@ -198,7 +199,60 @@ HISTORY = {
     "INDICATION: Cough.\nLung cancer: follow-up.\nFINDINGS: Clear lungs.\n": "",
     "WET READ: Pneumothorax.\nFINAL REPORT\nFINDINGS: Left effusion.": "effusion",
 }
+SIGNS = {
+    "PTX -ve, effusion +ve": "effusion",
+    "CXR -ve for PTX or effusion.": "",
+    "Gram -ve pneumonia.": "pneumonia",
+    "Effusion (+) pneumothorax(-) edema (-)": "effusion",
+    "(-) pneumothorax (+) effusion": "effusion",
+    "Pneumothorax: -\nEffusion: +": "effusion",
+    "Ø pneumothorax": "",
+    "Left 5th rib #.": "fracture",
+    "Fracture of rib no. 7 with pneumothorax.": "fracture pneumothorax",
+    "Pneumothorax ..... none": "",
+    "No sig. effusion. No evid. of edema.": "",
+    "Pleural effu-\nsion on the left.": "effusion",
+    "No edema<br>Right effusion": "effusion",
+    "No edema\rCardiomegaly": "heart",
+    "a) no edema b) cardiomegaly": "heart",
+}
+TICK_BOXES = {
+    "[ ] Pneumothorax\n[x] Pleural effusion\n[_] Edema": "effusion",
+    "[X] No pneumothorax [X] Effusion": "effusion",
+    "( ) Pneumothorax\n(x) Effusion": "effusion",
+    "☐ Pneumothorax ☒ Cardiomegaly ☐ Edema": "heart",
+    "Pneumothorax ☐ Effusion ☒ Edema ☐": "effusion",
+    "Pneumothorax: ☐\nEffusion: ☒": "effusion",
+    "Pneumothorax ☐ Yes ☒ No\nEffusion ☒ Yes ☐ No": "effusion",
+    "Pneumothorax: Yes ☐ No ☒\nEffusion: Yes ☒ No ☐": "effusion",
+    "Effusion: ☐ None ☒ Small ☐ Large\nPneumothorax: ☒ None ☐ Small": "effusion",
+    "Lungs: [] Right lower lobe pneumonia.": "pneumonia",
+    "Lungs: [No edema.]\nPleura: [Small effusion.]": "effusion",
+}
+DENIED_BULLETS = {
+    "Negative for:\n- pneumothorax\n- pleural effusion\n- consolidation": "",
+    "Negative for:\r\n- Pneumothorax.\r\n- Large effusion.\r\n\r\nCardiomegaly.": "heart",
+    "Negative for:\n• Edema\n• Fracture\nPositive for:\n• Cardiomegaly": "heart",
+    "- No evidence of:\n   1. Edema\n   2. Left effusion\n- Cardiomegaly": "heart",
+    "No evidence of the following:\nPneumothorax\nPleural effusion\nMild cardiomegaly.": "heart",
+    "Pertinent negatives: pneumothorax, effusion.": "",
+    "Absent: edema, effusion. Present: cardiomegaly.": "heart",
+    "Lungs:\n- No consolidation\n- Left atelectasis": "atelectasis",
+}
+TAKEN_FOR_GRANTED = {
+    "No growth of the nodule.": "lesion",
+    "No cavitation within the consolidation.": "consolidation",
+    "No pneumothorax in the setting of rib fractures.": "fracture",
+    "No pneumothorax post pacemaker insertion.": "device",
+    "No pneumothorax, ongoing edema.": "edema",
+    "No pneumothorax, effusion as before.": "effusion",
+    "No post procedure pneumothorax.": "",
+    "No enlargement of the heart.": "",
+    "No opacity within the lungs to suggest pneumonia.": "",
+    "The study fails to demonstrate a pneumothorax.": "",
+}
 CASES = FORMS | BOUNDARIES | DENIED_LISTS | SHORTHAND | HISTORY
+CASES |= SIGNS | TICK_BOXES | DENIED_BULLETS | TAKEN_FOR_GRANTED
 
 
 def positives(text):
@@ -210,6 +264,17 @@ def positives(text):
 def test_raw_and_cleaned_text_have_exactly_the_expected_positives(text, expected):
     assert positives(text) == set(expected.split())
     assert positives(" ".join(tokenize(text))) == set(expected.split())
+
+
+@pytest.mark.parametrize(("text", "expected"), (TICK_BOXES | DENIED_BULLETS).items())
+def test_the_findings_section_keeps_the_meaning_of_its_form(text, expected):
+    assert positives(parse(f"FINDINGS:\n{text}\nIMPRESSION: Edema.")["findings"]) == set(expected.split())
+
+
+def test_mentions_point_into_the_text_as_it_was_written():
+    text = "☐ Fracture ☒ Cardiomegaly\nPTX -ve\nNegative for:\n- edema\n- e\N{LATIN SMALL LIGATURE FF}usion"
+    found = [text[mention.start : mention.end] for mention in mentions(text)]
+    assert found == ["Cardiomegaly", "PTX", "edema", "e\N{LATIN SMALL LIGATURE FF}usion"]
 
 
 @given(st.lists(st.sampled_from(re.findall(r"\w+|\W", " ".join(CASES))), max_size=30).map("".join))

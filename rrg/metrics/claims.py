@@ -137,7 +137,9 @@ class Sentence:
         """
         previous, term = self.terms[index - 1], self.terms[index]
         gap = self.marked[previous.end() : term.start()]
-        if re.search(r"\b(?:of|for|following|is no|are no|negatives|absent):", self.marked[previous.start() : term.start()]):
+        if re.search(
+            r"\b(?:of|for|following|is no|are no|negatives|absent):", self.marked[previous.start() : term.start()]
+        ):
             return False
         if re.search("[:?-]", gap) or (previous.lastgroup == "denies" and gap.startswith(",")):
             return True

@@ -22,7 +22,7 @@ _SPELT_OUT = {
     "possible": ["poss"],
     "probable": ["prob"],
     "suspected": ["susp"],
-    "normal": ["wnl", "nl", "nml"],
+    "normal": ["wnl", "nad", "nl", "nml"],
     "left": ["l", "lt"],
     "right": ["r", "rt"],
     "bilateral": ["b/l", "bilat"],
@@ -143,6 +143,7 @@ CUES = {
         r"|(?:vertebral(?: body)?|compression) collapse|granulomatous infection|heart borders?|breast mass"
         r"|fractur\w+(?: \w+){0,5} (?:sternotomy|sternal wires?)|wires? (?:is |are )?fractur\w+"
         r"|(?:consistent|compatible) with(?: (?:the|a|patient ?s|known|history of))*|side port|with (?:and|or) without"
+        r"|gram negative"
         rf"|not (?:\w+ )?{_SEEN} (?:previously|(?:on|in) (?:the )?(?:prior|previous|comparison|lateral|frontal))"
         rf"|not (?:as )?well {_SEEN}"
         r"|(?:partial|near|incomplete|almost|not)\w*(?: complete\w*| yet| fully)? (?:resolution|resolved)"
@@ -152,7 +153,11 @@ CUES = {
         r"but|however|although|though|except|aside from|apart from|other than|besides|whereas|while|with|which"
         r"|there (?:is|are|has|have|remains?)(?! not)|and the|findings(?= (?:are|is) )|impression"
         r"|yet|only|just|there s|positive for"
-        r"|after|following|status post|despite"
+        r"|after|following|status post|despite|in the setting of|post(?=(?: \w+){1,2} (?:insertion|placement)$)"
+        # "No growth of the nodule" and "no cavity within the mass" take the finding for granted.
+        r"|(?:since|within|around|adjacent to|(?:growth|enlargement|displacement|migration|kinking) of) the"
+        r"(?=(?: (?:known|left|right|lung|rib|chest|pleural))*"
+        r" (?:pneumothorax|effusion|consolidation|nodule|mass|fracture|tube|catheter))"
         r"|and(?=(?: \w+){1,3} (?:persists?|(?:is|are) (?:unchanged|stable|smaller|larger|improved))\b)"
         r"|(?:no|not|without)(?: \w+){0,3} (?:changed?|changes in|increased?(?= in)|decrease|improvement"
         r"|worsening(?= of)|progression)"
@@ -200,6 +205,7 @@ DESCRIBED = (
     r"|larger?|small(?:er)?|mild|moderate|trace|severe|marked|massive|gross|huge|subtle|slight|minor|some|[cm]m"
     r"|extensive|diffuse|widespread|patchy|dense|hazy|streaky|linear|loculated|layering|calcified|multi\w+|enlarged"
     r"|new|old|healed|chronic|develop\w+|\w*creas(?:ed|ing)|worse\w*|improv\w+|stable|unchanged|persist\w+|remains?"
+    r"|known|ongoing|continued|similar|progressive|redemonstrated|resolving|as before|also"
     rf"|again|still|has|have|(?:is|are)(?! {_SEEN}))\b"
 )
 # What shows a list to go on. This one and the next are matched with their commas.
@@ -209,7 +215,8 @@ GONE = r" (?:now )?(?:resolved|removed|removal|withdrawn|absent|unlikely|none|ne
 ANSWERS = {
     "yes": r"yes|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?)"
     r"|none (?:on the )?(?:left|right) (?:small|moderate|large|trace) (?:on the )?(?:left|right)$",
-    "absent": r"none|absent|false|denied|(?:n|0)$|negative(?! for)|resolved|removed|not(?! (?:\w+ )?(?:excluded|ruled))",
+    "absent": r"none|absent|false|denied|(?:n|0)$|negative(?! for)|resolved|removed"
+    r"|not(?! (?:\w+ )?(?:excluded|ruled))",
     "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
     r"|unremarkable|intact",
     "maybe": r"possibl[ey]|questionable|equivocal|indeterminate|uncertain|suspected|cannot|not",

@@ -124,3 +124,25 @@ def test_fuzz_never_invents_text(pieces):
     report = "".join(pieces)
     for text in parse(report).values():
         assert text and all(word in report for word in text.split())
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        "FINDINGS\n--------\nLeft effusion.\n\nIMPRESSION\n----------\nEffusion.",
+        "FINDINGS:-\nLeft effusion.\nIMPRESSION:-\nEffusion.",
+        "[FINDINGS]\nLeft effusion.\n[IMPRESSION]\nEffusion.",
+        "FINDINGS.\nLeft effusion.\nIMPRESSION.\nEffusion.",
+        "FINDINGS; Left effusion.\nIMP: Effusion.\nDictated by A. B. on 1/1/20",
+        "FINDINGS:\nComparison: None.\nLeft effusion.\nIMPRESSION: Effusion.",
+        "FINDINGS:\nTechnique: PA and lateral\nLeft effusion.\nIMPRESSION Effusion.",
+    ],
+)
+def test_house_styles_give_the_same_sections(report):
+    assert parse(report) == {"findings": "Left effusion.", "impression": "Effusion."}
+
+
+def test_surgical_history_is_a_subheading():
+    assert parse("FINDINGS:\nSURGICAL HISTORY: CABG.\nNODES: Large.") == {
+        "findings": "SURGICAL HISTORY: CABG. NODES: Large."
+    }
