@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import tifffile
 from conftest import ROOT
+from dicom_encodings import ENCODED
 from fake_dicom import dicom_bytes, make_dicom, phantom
 from PIL import Image
 
@@ -296,8 +297,6 @@ print(refused)
 
 def test_corrupted_files_never_crash_or_print(tmp_path):
     """In a process of its own, where a native decoder's abort or output would show."""
-    from test_dicom import ENCODED
-
     seeds = [data for data in (*FORMS.values(), *ENCODED.values()) if isinstance(data, bytes)]
     for index, data in enumerate(seeds):
         (tmp_path / f"{index:02}").write_bytes(data)
