@@ -13,7 +13,7 @@ PORT ?= 8000
 demo: .venv/installed
 	$(PYTHON) train.py --stage mle --dataset synthetic
 	$(PYTHON) train.py --stage rl --dataset synthetic
-	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
+	$(PYTHON) export.py --run runs/synthetic --out $(MODEL) --findings
 	image=$$($(PYTHON) examples/borderline.py $(MODEL) data/synthetic/images) && echo $$image && \
 		$(PYTHON) infer.py $$image --model $(MODEL) --pref 1,0 --pref 0,1
 
