@@ -19,6 +19,12 @@ if TYPE_CHECKING:
 
 FRONTAL = re.compile(r"\b(PA|AP|FRONTAL|POSTERO ?ANTERIOR|ANTERO ?POSTERIOR)\b")
 LATERAL = re.compile(r"\b(LL|RL|[LR]?LAT|LATERALE?|SEITLICH|PROFIL|PERFIL)\b")
+REASONS = (
+    "ReasonForTheRequestedProcedure",
+    "ReasonForRequestedProcedureCodeSequence",
+    "ReasonForPerformedProcedureCodeSequence",
+    "ReasonForStudy",
+)
 
 
 class Projection(IntEnum):
@@ -50,6 +56,7 @@ class Header:
     StudyDescription: str = ""
     AccessionNumber: str = ""
     ReferringPhysicianName: str = ""
+    ReasonForTheRequestedProcedure: str = ""  # or the first of REASONS that is set
 
     SeriesInstanceUID: str = ""
     SeriesDescription: str = ""
@@ -77,7 +84,22 @@ def read_header(dataset: Dataset) -> Header:
     found: dict[str, Any] = {}
     for field in fields(Header):
         found[field.name] = int(number(dataset, field.name)) if field.type == "int" else text(dataset, field.name)
-    return Header(**found)
+    return Header(**found | {REASONS[0]: reason(dataset)})
+
+
+def reason(dataset: Dataset) -> str:
+    """Why the examination was asked for. Most equipment copies that from the worklist into a sequence."""
+    try:
+        places = [dataset, *(dataset.get("RequestAttributesSequence") or [])]
+    except Exception:
+        raise UserError("the DICOM attribute RequestAttributesSequence is malformed; export the file again") from None
+    return next(filter(None, (text(place, keyword) for keyword in REASONS for place in places)), "")
+
+
+def identity(header: Header) -> list[str]:
+    """Which image this is, and whose: a corrected patient keeps the UIDs. Empty if the image has no UID."""
+    patient = [header.PatientID, header.PatientName, header.AccessionNumber]
+    return [header.SOPInstanceUID, header.StudyInstanceUID, *patient] if header.SOPInstanceUID else []
 
 
 def text(dataset: Dataset, keyword: str) -> str:

@@ -5,6 +5,7 @@ Messages name no file and quote no parser, because either may identify a patient
 
 from __future__ import annotations
 
+import hashlib
 import io
 import math
 import os
@@ -27,7 +28,7 @@ from rrg.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 if TYPE_CHECKING:
     import pydicom
 
-Source: TypeAlias = Union[str, os.PathLike[str], bytes, np.ndarray, "pydicom.Dataset"]
+Source: TypeAlias = Union[str, os.PathLike[str], bytes, np.ndarray, Image.Image, "pydicom.Dataset"]
 
 FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 SIGNATURES = {"PNG": (b"\x89PNG",), "JPEG": (b"\xff\xd8\xff",), "TIFF": (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")}
@@ -76,6 +77,8 @@ def read_image(source: Source, preprocessing: Preprocessing) -> Radiograph:
     dicom.silence_parsers()
     if isinstance(source, np.ndarray):
         return finish(from_array(source), preprocessing)
+    if isinstance(source, Image.Image):
+        return finish(from_pillow(source), preprocessing)
     if dicom.is_dataset(source):
         return from_dicom(source, preprocessing)
     data = read_bytes(source)
@@ -109,6 +112,14 @@ def peek_header(source: Source) -> Header | None:
     return None
 
 
+def digest(source: Source) -> str:
+    """Of an image's content, for one that has no UID."""
+    if dicom.is_dataset(source):
+        source = source.get("PixelData", b"")
+    data = np.asarray(source).tobytes() if isinstance(source, np.ndarray | Image.Image) else read_bytes(source)
+    return hashlib.sha256(data).hexdigest()
+
+
 def header_in(file: BinaryIO) -> Header | None:
     if not dicom.is_dicom(file.read(SIGNATURE_BYTES)):
         return None
@@ -128,7 +139,7 @@ def read_bytes(source: object) -> bytes:
         check_bytes(len(source))
         return bytes(source)
     if not isinstance(source, str | os.PathLike):
-        raise UserError(f"an image is a path, bytes, a NumPy array or a pydicom data set, not {type(source).__name__}")
+        raise UserError(f"an image is a path, bytes, an array, a PIL image or a data set, not {type(source).__name__}")
     try:
         status = Path(source).stat()
         if not stat.S_ISREG(status.st_mode):  # a pipe would block for ever
@@ -222,6 +233,15 @@ def open_tiff(data: bytes) -> Image.Image:
 def upright(image: Image.Image, orientation: int) -> Image.Image:
     image.getexif()[ExifTags.Base.Orientation] = orientation
     return ImageOps.exif_transpose(image)
+
+
+def from_pillow(image: Image.Image) -> Image.Image:
+    check_size(*image.size)
+    try:
+        image = ImageOps.exif_transpose(image)  # which also decodes it
+    except (OSError, ValueError):
+        raise UserError("the PIL image is closed, or its file is truncated; open it again") from None
+    return from_array(np.asarray(image)) if image.mode.startswith(("I", "F")) else image
 
 
 def from_array(values: np.ndarray) -> Image.Image:

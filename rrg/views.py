@@ -10,8 +10,8 @@ import numpy as np
 
 from rrg.checks import OTHER_MODALITIES, UNSTATED, Notice, doubts, refusal, wrong_picture
 from rrg.errors import UserError
-from rrg.header import Header, Projection, check_patient, differ, projection, words
-from rrg.images import Preprocessing, Source, peek_header, read_image
+from rrg.header import Header, Projection, check_patient, differ, identity, projection, words
+from rrg.images import Preprocessing, Source, digest, peek_header, read_image
 
 SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.7"
 MODALITY_WORDS = {  # as people write them in a manifest; the first that matches counts
@@ -40,31 +40,54 @@ class Views:
     warnings: tuple[Notice, ...]
     headers: tuple[Header, ...]  # of the DICOM sources, in the order of `pixels`
     order: tuple[int, ...]  # indices into the sources, each once
+    indication: str | None = None  # what the Reporter gives the model beside them
 
 
-def read_views(sources: Sequence[Source | Listed], views: int, preprocessing: Preprocessing) -> Views:
-    """Of a study's listed files, or of too many with one Study Instance UID, the best are read. Otherwise all are."""
+def arrange(sources: Sequence[Source | Listed], views: int, whole: bool) -> tuple[list[Header], list[int]]:
+    """Each source's header, and the indices to read.
+
+    Of a `whole` study, of listed files, or of too many with one Study Instance UID, those are the best. Otherwise all.
+    """
     if len(sources) == 0:
         raise UserError("no image was given")
     headers = [describe(source) for source in sources]
     uids = {header.StudyInstanceUID for header in headers}
-    if isinstance(sources[0], Listed) or (len(sources) > views and len(uids) == 1 and "" not in uids):
-        order = choose(headers, views)
-    elif len(sources) <= views:
-        order = sorted(range(len(sources)), key=lambda index: projection(headers[index]))
-    else:
+    if whole or isinstance(sources[0], Listed) or (len(sources) > views and len(uids) == 1 and "" not in uids):
+        return headers, choose(headers, views)
+    if len(sources) > views:
         raise UserError(
             f"{len(sources)} images were given, but the model takes {views} per study; "
             "for batch mode, pass a folder or a manifest to infer.py"
         )
+    return headers, sorted(range(len(sources)), key=lambda index: projection(headers[index]))
 
+
+def fingerprint(sources: Sequence[Source | Listed], views: int, whole: bool = False) -> tuple[list[object], str]:
+    """What tells the images that `read_views` reads from any others, and their indication. Nothing is decoded."""
+    headers, order = arrange(sources, views, whole)
+    marks: list[object] = [identity(headers[index]) or digest(unlisted(sources[index])) for index in order]
+    return marks, indication_of([headers[index] for index in order])
+
+
+def indication_of(headers: Sequence[Header]) -> str:
+    return next(filter(None, (header.ReasonForTheRequestedProcedure for header in headers)), "")
+
+
+def unlisted(source: Source | Listed) -> Source:
+    return source.path if isinstance(source, Listed) else source
+
+
+def read_views(
+    sources: Sequence[Source | Listed], views: int, preprocessing: Preprocessing, whole: bool = False
+) -> Views:
+    headers, order = arrange(sources, views, whole)
     images, warnings = [], []
     for index in order:
         source, which = sources[index], f"image {index + 1}: " if len(sources) > 1 else ""
         try:
             if reason := refusal(headers[index]):
                 raise UserError(reason)
-            images.append(read_image(source.path if isinstance(source, Listed) else source, preprocessing))
+            images.append(read_image(unlisted(source), preprocessing))
         except UserError as error:
             raise UserError(f"{which}{error}") from None
         found = dict.fromkeys([*doubts(headers[index]), *images[-1].warnings])
@@ -97,7 +120,7 @@ def rank_views(views: tuple[str, ...]) -> list[int]:
 def describe(source: Source | Listed) -> Header:
     """A DICOM's own header, completed by the manifest. A modality that either rules out stays ruled out."""
     listed = as_header(source if isinstance(source, Listed) else Listed(""))
-    header = peek_header(source.path if isinstance(source, Listed) else source)
+    header = peek_header(unlisted(source))
     if header is None:
         return listed
     if listed.ViewPosition and projection(header) == Projection.UNKNOWN:
@@ -130,7 +153,8 @@ def ranked(headers: Sequence[Header]) -> list[int]:
     """The index of a study's best image, then the others, of which the most unlike it comes first."""
     if len(headers) < 2:
         return list(range(len(headers)))
-    newest_first = sorted(range(len(headers)), key=lambda i: acquired(headers[i]), reverse=True)  # a retake wins
+    by_uid = sorted(range(len(headers)), key=lambda i: headers[i].SOPInstanceUID)  # in whatever order the files come
+    newest_first = sorted(by_uid, key=lambda i: acquired(headers[i]), reverse=True)  # a retake wins
     best, *others = sorted(newest_first, key=lambda i: demerits(headers[i]))
     return [best, *sorted(others, key=lambda i: -abs(projection(headers[i]) - projection(headers[best])))]
 
