@@ -1,17 +1,30 @@
-"""A drafted report as a DICOM Comprehensive SR, filed in the study of its images."""
+"""A drafted report as a DICOM Comprehensive SR, plain or after TID 1500, filed in the study of its images."""
 
 from __future__ import annotations
 
 import re
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rrg import __version__
+from rrg.dicom import is_dataset
 from rrg.errors import UserError
 from rrg.files import atomic
 from rrg.header import Header, iso_date
-from rrg.standards import ALGORITHM, DRAFT, checked_headers, parameters
+from rrg.standards import (
+    ALGORITHM,
+    DRAFT,
+    FINDING,
+    OBSERVATION_CODES,
+    PROBABILITY,
+    TEXT_CODES,
+    Draft,
+    Lineage,
+    derive,
+    stated,
+)
 
 if TYPE_CHECKING:
     from pydicom import Dataset
@@ -20,6 +33,7 @@ SERIES_NUMBER = 9001  # after the images, in a viewer's list
 UIDS = ("StudyInstanceUID", "SeriesInstanceUID", "SOPInstanceUID", "SOPClassUID")
 ALWAYS_COPIED = ("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName")
 COPIED_IF_SET = ("IssuerOfPatientID", "StudyDescription", "PatientIdentityRemoved", "DeidentificationMethod")
+COMMENT, UNITLESS = ("121106", "DCM", "Comment"), ("1", "UCUM", "no units")
 TIME = re.compile(r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?")
 
 
@@ -33,29 +47,33 @@ def structured_report(
     warnings: Sequence[str],
 ) -> Dataset:
     """The report joins the study of the first header, as partial, preliminary and unverified."""
-    if not headers:
+    return build(Draft.of_text(text, headers, model_id, model_hash, preference, warnings))
+
+
+def build(draft: Draft, replaces: Sequence[Dataset] = (), tid1500: bool = False) -> Dataset:
+    if not draft.headers:
         raise UserError("a DICOM SR needs DICOM input, whose study it joins; use the FHIR or JSON output instead")
-    records = checked_headers(text, headers)
     import highdicom
     from pydicom.sr.coding import Code
 
     if tuple(map(int, highdicom.__version__.split(".")[:2])) < (0, 28):
         raise UserError(f"a DICOM SR needs highdicom 0.28 or later, not {highdicom.__version__}; upgrade it")
     try:
-        images = list({image.SOPInstanceUID: image for image in map(evidence, records)}.values())
+        images = list({image.SOPInstanceUID: image for image in map(evidence, draft.headers)}.values())
         equipment = highdicom.ContributingEquipment(
             ALGORITHM,
             Code("109102", "DCM", "Processing Equipment"),
-            manufacturer_model_name=long_string(model_id),
-            software_versions=long_string(model_hash),
+            manufacturer_model_name=long_string(draft.model_id),
+            software_versions=long_string(draft.model_hash),
         )
         return highdicom.sr.ComprehensiveSR(
             evidence=images,
-            content=content(text, images, model_id, parameters(model_hash, preference), warnings),
-            series_instance_uid=highdicom.UID(),
+            content=measurement_report(draft, images) if tid1500 else plain_report(draft, images),
+            previous_versions=replaces or None,
+            series_instance_uid=uid(derive(draft.key, "series")),
             series_number=SERIES_NUMBER,
             series_description="AI draft report, unverified, not for diagnosis",
-            sop_instance_uid=highdicom.UID(),
+            sop_instance_uid=uid(draft.key),
             instance_number=1,
             manufacturer=ALGORITHM,
             software_versions=__version__,
@@ -65,6 +83,23 @@ def structured_report(
         )
     except (ValueError, TypeError, KeyError):
         raise UserError("the DICOM header's patient or study attributes are malformed; export it again") from None
+
+
+def uid(key: uuid.UUID) -> str:
+    return f"2.25.{key.int}"
+
+
+def lineage(document: object) -> Lineage | None:
+    """None for anything but a draft of ours. One that someone has verified is theirs."""
+    if not is_dataset(document):
+        return None
+    if (document.get("Manufacturer"), document.get("VerificationFlag")) != (ALGORITHM, "UNVERIFIED"):
+        return None
+    replaces = []
+    for study in document.get("PredecessorDocumentsSequence", []):
+        for series in study.ReferencedSeriesSequence:
+            replaces += [instance.ReferencedSOPInstanceUID for instance in series.ReferencedSOPSequence]
+    return Lineage(document.SOPInstanceUID, document.StudyInstanceUID, replaces)
 
 
 def evidence(header: Header) -> Dataset:
@@ -88,24 +123,72 @@ def evidence(header: Header) -> Dataset:
     return image
 
 
-def content(text: str, images: Sequence[Dataset], model_id: str, settings: str, warnings: Sequence[str]) -> Dataset:
+def plain_report(draft: Draft, images: Sequence[Dataset]) -> Dataset:
     from highdicom import sr
 
-    def item(code: str, meaning: str, value: str, relationship: str = "CONTAINS") -> Dataset:
-        return sr.TextContentItem(sr.CodedConcept(code, "DCM", meaning), value, relationship)
-
+    findings = []
+    for name in stated(draft.text):
+        finding = sr.CodeContentItem(sr.CodedConcept(*FINDING), sr.CodedConcept(*OBSERVATION_CODES[name]), "CONTAINS")
+        if name in draft.probabilities:
+            value, unit = round(draft.probabilities[name], 4), sr.CodedConcept(*UNITLESS)
+            number = sr.NumContentItem(sr.CodedConcept(*PROBABILITY), value, unit, relationship_type="HAS PROPERTIES")
+            finding.ContentSequence = [number]
+        findings.append(finding)
     source = sr.CodedConcept("121112", "DCM", "Source of Measurement")
     root: Any = sr.ContainerContentItem(sr.CodedConcept("18748-4", "LN", "Diagnostic Imaging Report"), False)
     root.ContentSequence = [
-        item("111001", "Algorithm Name", ALGORITHM, "HAS OBS CONTEXT"),
-        item("111003", "Algorithm Version", model_id, "HAS OBS CONTEXT"),
-        item("111002", "Algorithm Parameters", settings, "HAS OBS CONTEXT"),
-        item("121106", "Comment", DRAFT),
-        item("111412", "Narrative Summary", text),
-        *(item("121106", "Comment", f"Warning: {warning}") for warning in warnings),
+        text_item(("111001", "DCM", "Algorithm Name"), ALGORITHM, "HAS OBS CONTEXT"),
+        text_item(("111003", "DCM", "Algorithm Version"), draft.model_id, "HAS OBS CONTEXT"),
+        text_item(("111002", "DCM", "Algorithm Parameters"), draft.parameters, "HAS OBS CONTEXT"),
+        *narrative(draft),
+        *findings,
         *(sr.ImageContentItem(source, i.SOPClassUID, i.SOPInstanceUID, relationship_type="CONTAINS") for i in images),
     ]
     return root
+
+
+def measurement_report(draft: Draft, images: Sequence[Dataset]) -> Dataset:
+    """A measurement group for the draft, as the template needs one, and a group for each stated finding."""
+    from highdicom import sr
+
+    def group(name: str, **content: Any) -> Any:
+        return sr.MeasurementsAndQualitativeEvaluations(
+            sr.TrackingIdentifier(uid(derive(draft.key, name)), name),
+            algorithm_id=sr.AlgorithmIdentification(ALGORITHM, draft.model_id, [draft.parameters]),
+            source_images=[sr.SourceImageForMeasurementGroup(i.SOPClassUID, i.SOPInstanceUID) for i in images],
+            **content,
+        )
+
+    groups = [group("Unverified draft")]
+    for name in stated(draft.text):
+        numbers = []
+        if name in draft.probabilities:
+            value = round(draft.probabilities[name], 4)
+            numbers.append(sr.Measurement(sr.CodedConcept(*PROBABILITY), value, sr.CodedConcept(*UNITLESS)))
+        groups.append(group(name, finding_type=sr.CodedConcept(*OBSERVATION_CODES[name]), measurements=numbers))
+    device = sr.DeviceObserverIdentifyingAttributes(uid(derive(draft.model_hash)), ALGORITHM, model_name=draft.model_id)
+    observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
+    procedure = sr.CodedConcept("399208008", "SCT", "Plain chest X-ray")
+    (root,) = sr.MeasurementReport(sr.ObservationContext(observer_device_context=observer), procedure, groups)
+    title = sr.CodedConcept("C0034375", "UMLS", "Qualitative Evaluations")
+    evaluations = sr.ContainerContentItem(title, False, relationship_type="CONTAINS")
+    evaluations.ContentSequence = narrative(draft)
+    root.ContentSequence.append(evaluations)
+    return root
+
+
+def narrative(draft: Draft) -> list[Dataset]:
+    return [
+        text_item(COMMENT, DRAFT),
+        *(text_item(TEXT_CODES[name], text) for name, text in draft.texts.items()),
+        *(text_item(COMMENT, f"Warning: {warning}") for warning in draft.warnings),
+    ]
+
+
+def text_item(code: tuple[str, str, str], value: str, relationship: str = "CONTAINS") -> Dataset:
+    from highdicom import sr
+
+    return sr.TextContentItem(sr.CodedConcept(*code), value, relationship)
 
 
 def long_string(text: str) -> str:

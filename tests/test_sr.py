@@ -1,13 +1,8 @@
-import http.client
-import json
-import os
-import shutil
-import socket
 import subprocess
-import time
 
 import pydicom
 import pytest
+from dicom_tools import Archive, tool, validated_sr
 from fake_dicom import dicom_bytes, make_dicom, phantom
 
 from rrg import __version__
@@ -24,10 +19,6 @@ SPARSE |= dict.fromkeys(["StudyTime", "AccessionNumber", "ReferringPhysicianName
 OLD = {"StudyDate": "1994.03.05", "StudyTime": "07:08:09", "PatientBirthDate": "00000000", "PatientSex": "U"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:Invalid value for VR")
-
-
-def tool(name):
-    return shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin") or pytest.skip(f"{name} is not installed")
 
 
 def image(**attributes):
@@ -87,6 +78,12 @@ def test_a_pydicom_data_set_serves_as_a_header():
     assert structured_report(TEXT, [make_dicom(phantom())], **ABOUT).PatientID == "PHANTOM-0001"
 
 
+def test_the_same_report_has_the_same_uid():
+    header = make_dicom(phantom())
+    uids = [structured_report(text, [header], **ABOUT).SOPInstanceUID for text in (TEXT, TEXT, "Clear lungs.")]
+    assert uids[0] == uids[1] != uids[2]
+
+
 def test_an_old_highdicom_is_named_as_the_cause(tmp_path, monkeypatch):
     monkeypatch.setattr("highdicom.__version__", "0.27.0")
     with pytest.raises(UserError, match="needs highdicom 0.28"):
@@ -112,11 +109,7 @@ def test_dcmtk_and_dicom3tools_accept_the_report(case, request, tmp_path):
         "old": lambda: [image(**OLD)],
         "real": lambda: [request.getfixturevalue("shared_data") / "dicom" / "RG1_J2KI.dcm"],
     }[case]()
-    path = written(tmp_path, *sources)
-    dump = subprocess.run([tool("dsrdump"), "+Pl", path], capture_output=True, text=True, check=True)
-    assert TEXT in dump.stdout and "E:" not in dump.stderr
-    verdict = subprocess.run([tool("dciodvfy"), path], capture_output=True, text=True).stderr
-    assert "ComprehensiveSR" in verdict and "Error" not in verdict, verdict
+    assert TEXT in validated_sr(written(tmp_path, *sources))
 
 
 def test_the_synthetic_image_is_itself_valid(tmp_path):
@@ -125,44 +118,12 @@ def test_the_synthetic_image_is_itself_valid(tmp_path):
     assert "CRImage" in verdict and "Error" not in verdict, verdict
 
 
-@pytest.fixture
-def orthanc(tmp_path):
-    """A function that calls the REST API of a private Orthanc."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    config = {
-        "HttpPort": port,
-        "HttpBindAddresses": ["127.0.0.1"],  # older versions ignore this, and rely on the next line
-        "RemoteAccessAllowed": False,
-        "DicomServerEnabled": False,
-        "StorageDirectory": str(tmp_path / "archive"),
-        "IndexDirectory": str(tmp_path / "archive"),
-    }
-    (tmp_path / "orthanc.json").write_text(json.dumps(config))
-
-    def call(path, body=None):
-        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=30)
-        connection.request("POST" if body else "GET", path, body)
-        return json.load(connection.getresponse())
-
-    with (tmp_path / "orthanc.log").open("w") as log:
-        server = subprocess.Popen([tool("Orthanc"), tmp_path / "orthanc.json"], stderr=log)
-    try:
-        deadline = time.monotonic() + 60
-        while "Orthanc has started" not in (output := (tmp_path / "orthanc.log").read_text()):
-            assert server.poll() is None and time.monotonic() < deadline, output
-            time.sleep(0.05)
-        yield call
-    finally:
-        server.kill()
-        server.wait()
-
-
-def test_orthanc_files_the_report_in_the_right_study(orthanc, tmp_path):
+def test_orthanc_files_the_report_in_the_right_study(tmp_path):
     source = image(SpecificCharacterSet="ISO_IR 144", PatientName="Иванов^Пётр")
-    other = orthanc("/instances", image(StudyInstanceUID="2.25.9", PatientID="other"))
-    stored = orthanc("/instances", source)
-    report = orthanc("/instances", written(tmp_path, source).read_bytes())
-    assert report["ParentStudy"] == stored["ParentStudy"] != other["ParentStudy"]
-    assert report["ParentSeries"] != stored["ParentSeries"]
-    assert orthanc(f"/instances/{report['ID']}/simplified-tags")["PatientName"] == "Иванов^Пётр"
+    with Archive(tmp_path) as archive:
+        other = archive.client.post_instances(image(StudyInstanceUID="2.25.9", PatientID="other"))
+        stored = archive.client.post_instances(source)
+        report = archive.client.post_instances(written(tmp_path, source).read_bytes())
+        assert report["ParentStudy"] == stored["ParentStudy"] != other["ParentStudy"]
+        assert report["ParentSeries"] != stored["ParentSeries"]
+        assert archive.client.get_instances_id_simplified_tags(report["ID"])["PatientName"] == "Иванов^Пётр"
