@@ -13,11 +13,12 @@ import hashlib
 import io
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
+from uuid import UUID
 
 import click
 from PIL import Image
@@ -28,12 +29,11 @@ from rrg.data.folders import find_studies
 from rrg.data.manifests import is_manifest, read_image_manifest
 from rrg.data.naming import USUAL, Naming, naming_options
 from rrg.data.studies import Study
+from rrg.documents import FORMATS, Shelf, make_document
 from rrg.errors import UserError, log
-from rrg.fhir import diagnostic_report
 from rrg.files import write_bytes
 from rrg.preference import parse_all
 from rrg.runtime.exported import default_folder, read_description
-from rrg.sr import structured_report, write_sr
 from rrg.views import Listed, Views, read_views
 
 if TYPE_CHECKING:
@@ -52,10 +52,11 @@ DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 @click.option(
     "--format",
     "form",
-    type=click.Choice(["text", "json", "fhir", "sr"]),
-    help="json and fhir print one object a line; sr writes DICOM files to --out.  [default: text; json for a batch]",
+    type=click.Choice(["text", "json", *FORMATS]),
+    help="json and fhir print an object a line; sr and tid1500 are DICOM files.  [default: text; json for a batch]",
 )
-@click.option("--out", type=PATH, help="The folder for --format sr.")
+@click.option("--out", type=PATH, help="The folder for sr, tid1500 or fhir files. A batch skips what is there.")
+@click.option("--indication", help="The reason for the examination.  [default: the manifest's, or the DICOM header's]")
 @click.option("--save-input", type=PATH, help="A folder for the 8-bit grey pictures that the model saw.")
 @click.option("--strict", is_flag=True, help="Refuse a study whose input would draw a warning.")
 @click.option("--batch-size", type=click.IntRange(1, 256), default=8, help="Studies decoded together in a batch.")
@@ -68,14 +69,17 @@ def main(
     beam: int,
     form: str | None,
     out: Path | None,
+    indication: str | None,
     save_input: Path | None,
     strict: bool,
     batch_size: int,
     naming: Naming,
 ) -> None:
     """Draft a report on IMAGES: the one or two views of a study, or a folder or manifest of many studies."""
-    if (form == "sr") != (out is not None):
-        raise UserError("--format sr and --out FOLDER go together; other formats are printed")
+    if form in ("sr", "tid1500") and not out:
+        raise UserError(f"--format {form} writes files; give their folder with --out")
+    if out and form not in FORMATS:
+        raise UserError("--out is the folder for --format sr, tid1500 or fhir; text and json are printed")
     for image in images:
         if not image.exists():
             raise UserError(f"there is no file {image}; give an image, a folder or a manifest")
@@ -84,20 +88,25 @@ def main(
         raise UserError("a folder or a manifest stands alone; give one of them, or the views of one study")
     if naming != USUAL and not is_manifest(images[0]):
         raise UserError("the column flags and --image-root describe a manifest; give one, or leave them out")
+    if is_batch and indication:
+        raise UserError("--indication is one study's; give a batch its indications in a manifest's column")
 
     folder = model or default_folder()
     description = read_description(folder)
     weights = parse_all(prefs, description.objectives)
-    output = Output(form or ("json" if is_batch else "text"), out, save_input, is_batch, len(weights) > 1)
-    load = partial(rrg.Reporter, folder, device=device, beam=beam, strict=strict)
     if is_batch:
         studies = list_studies(images[0], description.views, naming)
-        report_on_batch(load(), studies, weights, batch_size, output)
     else:
-        study = Study(images[0].stem, tuple(map(str, images)), report="")
-        views = read_views(study.images, description.views, description.preprocessing)  # before the model is loaded
-        (result,) = load().batch([views], weights)
-        for warning in output.write(study, result):
+        studies = [Study(images[0].stem, tuple(map(str, images)), report="")]
+        views = read_views(studies[0].images, description.views, description.preprocessing)  # before the model loads
+    reporter = rrg.Reporter(folder, device=device, beam=beam, strict=strict)
+    form = form or ("json" if is_batch else "text")
+    job = Job(reporter, weights, form, Shelf(out, form) if out else None, save_input, is_batch, indication)
+    if is_batch:
+        report_on_batch(job, studies, batch_size)
+    else:
+        (result,) = reporter.batch([views], weights, indications=[indication])
+        for warning in job.write(studies[0], result):
             log.warning(warning)
         log.info(DRAFT)
 
@@ -109,26 +118,29 @@ def list_studies(source: Path, views: int, naming: Naming) -> list[Study]:
     return studies
 
 
-def report_on_batch(
-    reporter: Reporter, studies: Sequence[Study], weights: Sequence[tuple[float, ...]], size: int, output: Output
-) -> None:
+def report_on_batch(job: Job, studies: Sequence[Study], size: int) -> None:
     """Stream the results in the order of the studies. One that fails gives an error record, and the rest go on."""
     from tqdm import tqdm
 
-    for caveat in reporter.caveats:
+    for caveat in job.reporter.caveats:
         log.warning(caveat)
+    if not job.reporter.reads_indication and any(study.indication for study in studies):
+        log.warning("the manifest has indications, which this model does not read")
     log.info(DRAFT)
+    left = [study for study in studies if not job.is_done(study)]
+    if len(left) < len(studies):
+        log.info("skipped %d studies whose drafts are in the --out folder already", len(studies) - len(left))
     failures = 0
-    results = reporter.batch((study.listed or tuple(map(Listed, study.images)) for study in studies), weights, size)
-    for study, result in zip(tqdm(studies, unit="study", disable=None), results, strict=True):
+    results = job.reporter.batch(map(job.sources, left), job.weights, size, indications=map(job.indication, left))
+    for study, result in zip(tqdm(left, unit="study", disable=None), results, strict=True):
         try:
-            output.write(study, result)
+            job.write(study, result)
         except UserError as error:
             failures += 1
-            output.write_error(study, error)
+            job.write_error(study, error)
     if failures:
         raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
-    log.info("reported on %d studies", len(studies))
+    log.info("reported on %d studies", len(left))
 
 
 def file_stem(study_id: str) -> str:
@@ -138,14 +150,33 @@ def file_stem(study_id: str) -> str:
 
 
 @dataclass(frozen=True)
-class Output:
+class Job:
     """Results go to stdout. Paths and ids may identify a patient, so they appear there and never in a notice."""
 
+    reporter: Reporter
+    weights: Sequence[tuple[float, ...]]
     form: str
-    sr_folder: Path | None
+    shelf: Shelf | None
     input_folder: Path | None
     is_batch: bool
-    several_preferences: bool
+    typed_indication: str | None
+
+    def sources(self, study: Study) -> Sequence[str | Listed]:
+        return (study.listed or tuple(map(Listed, study.images))) if self.is_batch else study.images
+
+    def indication(self, study: Study) -> str | None:
+        """None leaves it to the DICOM header."""
+        if self.typed_indication is None and self.reporter.reads_indication:
+            return study.indication or None
+        return self.typed_indication
+
+    def keys(self, study: Study) -> list[UUID]:
+        return self.reporter.keys(self.sources(study), self.weights, self.form, self.indication(study), study.id)
+
+    def is_done(self, study: Study) -> bool:
+        with suppress(UserError):  # reading it gives the reason
+            return self.shelf is not None and self.shelf.claim(self.keys(study))
+        return False
 
     def write(self, study: Study, result: Result | UserError) -> list[str]:
         """Print a study's reports and return their warnings, or raise its error."""
@@ -155,29 +186,34 @@ class Output:
             for number, pixels in enumerate(result.views.pixels, start=1):
                 Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
                 write_bytes(self.input_folder / f"{file_stem(study.id)}-{number}.png", png.getvalue())
-        for report in result.reports:
-            print(self.render(study, result.views, report), flush=True)
+        keys = self.keys(study) if self.form in FORMATS else []
+        if self.shelf:
+            self.shelf.claim(keys)
+        for number, report in enumerate(result.reports):
+            record = self.record(study, result.views, report)
+            if self.shelf:
+                path = self.shelf.add(keys[number], report, result.views, study.id)
+                record["fhir" if self.form == "fhir" else "sr"] = str(path)
+            elif self.form == "fhir":
+                record = make_document("fhir", keys[number], report, result.views, study.id).content
+            print(self.text(study, report) if self.form == "text" else json.dumps(record), flush=True)
         return list(dict.fromkeys(warning for report in result.reports for warning in report.warnings))
 
     def write_error(self, study: Study, error: UserError) -> None:
         record = {"id": study.id, "images": study.images, "error": str(error)}
         print(f"{study.id}: error: {error}" if self.form == "text" else json.dumps(record), flush=True)
 
-    def render(self, study: Study, views: Views, report: Report) -> str:
-        if self.form == "text":
+    def text(self, study: Study, report: Report) -> str:
+        sections = [f"{name.upper()}: {text}" for name, text in (report.sections or {}).items()]
+        line = (" " if self.is_batch else "\n").join(sections or [report.report])
+        if len(self.weights) > 1:
             weights = ", ".join(f"{name}={weight:.3g}" for name, weight in report.preference.items())
-            line = f"[{weights}] {report.report}" if self.several_preferences else report.report
-            return "\n  warning: ".join([f"{study.id}: {line}", *report.warnings]) if self.is_batch else line
+            line = f"[{weights}] {line}"
+        return "\n  warning: ".join([f"{study.id}: {line}", *report.warnings]) if self.is_batch else line
 
-        about: dict[str, Any] = {"model_id": report.model["id"], "model_hash": report.model["hash"]}
-        about |= {"preference": report.preference, "warnings": report.warnings}
-        if self.form == "fhir":
-            return json.dumps(diagnostic_report(report.report, views.headers, **about))
-        record = {"id": study.id, "images": [study.images[index] for index in views.order]} | asdict(report)
-        record["version"] = rrg.__version__
-        if self.sr_folder:
-            record["sr"] = str(write_sr(structured_report(report.report, views.headers, **about), self.sr_folder))
-        return json.dumps(record)
+    def record(self, study: Study, views: Views, report: Report) -> dict[str, object]:
+        images = [study.images[index] for index in views.order]
+        return {"id": study.id, "images": images, **asdict(report), "version": rrg.__version__}
 
 
 if __name__ == "__main__":

@@ -1,28 +1,31 @@
 """Images and a preference in, a draft report out."""
 
 import os
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from rrg.checks import Notice
+from rrg.documents import FORMATS, Document, make_document
 from rrg.errors import UserError
 from rrg.images import Source
 from rrg.limits import MAX_BEAM
-from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, POSITIVE
 from rrg.preference import Preference, parse_all
-from rrg.rules import RuleLabeler
 from rrg.runtime import exported
 from rrg.runtime.runner import Reading, Runner
 from rrg.search import Hypothesis
-from rrg.text import Vocabulary, mentions_prior_study, readable
+from rrg.standards import derive, stated
+from rrg.text import Vocabulary, indication_ids, indication_words, mentions_prior_study, parts, readable
 from rrg.threads import read_ahead
-from rrg.views import Listed, Views, read_views
+from rrg.views import Listed, Views, fingerprint, indication_of, read_views
+
+Images: TypeAlias = Source | Sequence[Source | Listed]  # one study
 
 SYNTHETIC = Notice(
     "this model was trained on synthetic drawings: its text means nothing on a real image", "synthetic-model"
@@ -32,6 +35,8 @@ UNFAMILIAR = Notice(
     "the image is unlike those that the model was trained on, so it may be no upright chest radiograph",
     "unfamiliar-image",
 )
+UNREAD = Notice("the model knows no word of the indication, so it wrote as if there were none", "unknown-indication")
+NO_INDICATION = "this model reads no indication; leave it out, or use a model that was trained with --indication"
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Report:
     findings: dict[str, float] | None = None  # each observation's probability, if the export gives them
     stated: tuple[str, ...] = ()  # the observations that the text states as present, by the rule labeler
     warning_codes: tuple[str, ...] = ()  # one for each of `warnings`
+    sections: dict[str, str] | None = None  # `report` as findings and impression, if the model writes both
+    indication: str | None = None  # what the model was given, if it reads one
 
 
 @dataclass(frozen=True)
@@ -74,18 +81,29 @@ class Reporter:
     ) -> None:
         if not 1 <= beam <= MAX_BEAM:
             raise UserError(f"the beam width is 1 to {MAX_BEAM}, not {beam}")
-        folder = exported.default_folder() if model is None else Path(model)
-        self._description, self._beam, self._strict = exported.read_description(folder), beam, strict
+        self._beam, self._strict = beam, strict
+        self._description, self._runner, digest = self._load(model, device, threads)
+        self._model = {"id": self._description.id, "hash": digest}
         self._vocabulary = Vocabulary(self._description.vocabulary)
-        with ThreadPoolExecutor(1) as pool:  # hashing beside loading costs no time
-            checked = pool.submit(exported.verify, folder)
-            try:
-                self._runner = Runner(folder, device, threads)
-            finally:  # a wrong checksum is the better explanation of a graph that does not load
-                self._model = {"id": self._description.id, "hash": checked.result()}
         self.caveats = [SYNTHETIC] if self._description.synthetic else []  # the warnings that every report carries
         if self._description.training["stage"] != "rl":
             self.caveats.append(UNSTEERED)
+
+    def _load(self, model: Any, device: str, threads: int | None) -> tuple[exported.Description, Any, str]:
+        """The model's description, what runs it, and its hash."""
+        folder = exported.default_folder() if model is None else Path(model)
+        description = exported.read_description(folder)
+        with ThreadPoolExecutor(1) as pool:  # hashing beside loading costs no time
+            checked = pool.submit(exported.verify, folder)
+            try:
+                runner = Runner(folder, device, threads)
+            finally:  # a wrong checksum is the better explanation of a graph that does not load
+                digest = checked.result()
+        return description, runner, digest
+
+    @property
+    def reads_indication(self) -> bool:
+        return self._description.indication > 0
 
     @property
     def objectives(self) -> tuple[str, ...]:
@@ -97,49 +115,109 @@ class Reporter:
         """Where the model really runs: `cpu` or `cuda`."""
         return self._runner.device
 
-    def __call__(self, images: Source | Sequence[Source], pref: Preference | None = None) -> Report:
-        """The report on one study: one image or its views. Without a preference the weights are equal."""
-        return self.sweep(images, [] if pref is None else [pref])[0]
+    def __call__(self, images: Images, pref: Preference | None = None, *, indication: str | None = None) -> Report:
+        """The report on one study: one image or its views. Without a preference the weights are equal.
 
-    def sweep(self, images: Source | Sequence[Source], prefs: Sequence[Preference]) -> list[Report]:
+        Without an `indication`, a model that reads one takes the DICOM header's. An empty one withholds that.
+        """
+        return self.sweep(images, [] if pref is None else [pref], indication=indication)[0]
+
+    def sweep(self, images: Images, prefs: Sequence[Preference], *, indication: str | None = None) -> list[Report]:
         """The reports on one study at several preferences, which share the work on the images."""
-        weights = parse_all(prefs, self.objectives)
-        (result,) = self._draft([self._read(images)], weights)
-        if isinstance(result, UserError):
-            raise result
-        return result.reports
+        return self._one(images, parse_all(prefs, self.objectives), indication).reports
+
+    def document(
+        self,
+        study: Images,
+        pref: Preference | None = None,
+        *,
+        format: str = "sr",
+        indication: str | None = None,
+        name: str = "",
+        earlier: Iterable[Any] = (),
+    ) -> Document:
+        """The SR or FHIR resource on all of a study's files or data sets, of which the best views are read.
+
+        It names as its predecessors the current drafts among `earlier`. `name` is for a study without DICOM headers.
+        """
+        if format not in FORMATS:
+            raise UserError(f"a document's format is one of {', '.join(FORMATS)}, not {format!r}")
+        weights = parse_all([] if pref is None else [pref], self.objectives)
+        result = self._one(study, weights, indication, whole=True)
+        (key,) = self.keys(study, weights, format, indication, name, whole=True)
+        return make_document(format, key, result.reports[0], result.views, name, earlier)
+
+    def keys(
+        self,
+        study: Images,
+        weights: Sequence[tuple[float, ...]],
+        form: str,
+        indication: str | None,
+        name: str,
+        whole: bool = False,
+    ) -> list[uuid.UUID]:
+        """What the UIDs at each preference are made from: all that decides the text, known before it is written."""
+        marks, reason = fingerprint(as_list(study), self._description.views, whole)
+        if isinstance(marks[0], str):  # a digest, and two studies may hold the same plain picture
+            marks.append(name)
+        settings = [self._model["hash"], self._beam, self._indication(indication, reason), form]
+        return [derive(marks, [f"{weight:.6f}" for weight in one], *settings) for one in weights]
 
     def batch(
         self,
-        studies: Iterable[Source | Sequence[Source | Listed] | Views],
+        studies: Iterable[Images | Views],
         prefs: Sequence[Preference] = (),
         size: int = 8,
+        *,
+        indications: Iterable[str | None] | None = None,
     ) -> Iterator[Result | UserError]:
         """Each study's result, or the error that refused it, in order. `size` studies are decoded together."""
         if size < 1:
             raise UserError(f"the batch size is at least 1, not {size}")
         weights = parse_all(prefs, self.objectives)
 
-        def read(study: Source | Sequence[Source | Listed] | Views) -> Views | UserError:
+        def read(pair: tuple[Images | Views, str | None]) -> Views | UserError:
             try:
-                return study if isinstance(study, Views) else self._read(study)
+                return self._read(*pair)
             except UserError as error:
                 return error
 
-        stream = read_ahead(read, studies)
+        pairs = zip(studies, repeat(None)) if indications is None else zip(studies, indications, strict=True)
+        stream = read_ahead(read, pairs)
         while group := list(islice(stream, size)):
             readable = [views for views in group if isinstance(views, Views)]
             drafts = iter(self._draft(readable, weights) if readable else [])
             for views in group:
                 yield next(drafts) if isinstance(views, Views) else views
 
-    def _read(self, images: Source | Sequence[Source | Listed]) -> Views:
-        sources: Sequence[Any] = images if isinstance(images, list | tuple) else [images]
-        return read_views(sources, self._description.views, self._description.preprocessing)
+    def _one(
+        self, images: Images, weights: Sequence[tuple[float, ...]], indication: str | None, whole: bool = False
+    ) -> Result:
+        (result,) = self._draft([self._read(images, indication, whole)], weights)
+        if isinstance(result, UserError):
+            raise result
+        return result
+
+    def _read(self, study: Images | Views, indication: str | None, whole: bool = False) -> Views:
+        if not isinstance(study, Views):
+            study = read_views(as_list(study), self._description.views, self._description.preprocessing, whole)
+        return replace(study, indication=self._indication(indication, indication_of(study.headers)))
+
+    def _indication(self, given: str | None, in_header: str) -> str | None:
+        if not isinstance(given, str | None):
+            raise UserError(f"an indication is a string or None, not {type(given).__name__}")
+        if self.reads_indication:
+            return in_header if given is None else given
+        if given:
+            raise UserError(NO_INDICATION)
+        return None
 
     def _draft(self, studies: Sequence[Views], weights: Sequence[tuple[float, ...]]) -> list[Result | UserError]:
-        pixels = np.stack([study.pixels for study in studies])
-        readings = self._runner.read(pixels, np.array(weights), self._beam, self._description.max_length)
+        pixels, ids = np.stack([study.pixels for study in studies]), None
+        if self.reads_indication:
+            texts = [study.indication or "" for study in studies]
+            ids = indication_ids(texts, self._vocabulary, self._description.indication)
+        readings = self._runner.read(pixels, np.array(weights), self._beam, self._description.max_length, ids)
         return [self._result(study, reading, weights) for study, reading in zip(studies, readings, strict=True)]
 
     def _result(self, study: Views, reading: Reading, weights: Sequence[tuple[float, ...]]) -> Result | UserError:
@@ -150,14 +228,24 @@ class Reporter:
         faults = [f"{doubt} [{doubt.code}]" for doubt in doubts if doubt.code != "view-left-out"]
         if self._strict and faults:
             return UserError(f"refused in strict mode: {'; '.join(faults)}")
+        if study.indication and not self._vocabulary.known(indication_words(study.indication)):
+            doubts.append(UNREAD)
         findings = dict(zip(self._description.observations, reading.findings or (), strict=True))
         pairs = zip(reading.hypotheses, weights, strict=True)
-        return Result(study, [self._report(found, preference, doubts, findings) for found, preference in pairs])
+        return Result(study, [self._report(*pair, doubts, findings, study.indication) for pair in pairs])
 
     def _report(
-        self, found: Hypothesis, weights: tuple[float, ...], doubts: list[Notice], findings: dict[str, float]
+        self,
+        found: Hypothesis,
+        weights: tuple[float, ...],
+        doubts: list[Notice],
+        findings: dict[str, float],
+        indication: str | None,
     ) -> Report:
-        text = readable(self._vocabulary.decode(found.ids))
+        tokens = self._vocabulary.decode(found.ids)
+        text, sections = readable(tokens), None
+        if self._vocabulary.has_parts:
+            sections = dict(zip(("findings", "impression"), map(readable, parts(tokens)), strict=True))
         warnings = [*self.caveats, *doubts]
         if not text:
             warnings.append(Notice("the model wrote nothing", "empty-report"))
@@ -166,7 +254,6 @@ class Reporter:
             warnings.append(Notice(f"the report hit the length limit of {limit} tokens and is cut off", "cut-off"))
         if mentions_prior_study(text):
             warnings.append(Notice("the report refers to a prior study, which the model never saw", "prior-study"))
-        (labels,) = RuleLabeler()([text])
         return Report(
             report=text,
             preference=dict(zip(self.objectives, weights, strict=True)),
@@ -175,6 +262,12 @@ class Reporter:
             tokens=found.ids,
             model=dict(self._model),
             findings=dict(findings) or None,
-            stated=tuple(OBSERVATIONS[index] for index in np.flatnonzero(labels[:NO_FINDING] == POSITIVE)),
+            stated=stated(text),
             warning_codes=tuple(warning.code for warning in warnings),
+            sections=sections,
+            indication=indication,
         )
+
+
+def as_list(study: Images) -> Sequence[Any]:
+    return study if isinstance(study, list | tuple) else [study]

@@ -41,7 +41,7 @@ def test_json_has_a_record_for_each_preference(model, images):
     result = succeed(infer, f"{images[0]} --pref 1,0 --pref f1=3,bleu1=1 --format json")
     first, second = records(result)
     released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
-    assert list(first) == [*released, "findings", "stated", "warning_codes", "version"]
+    assert list(first) == [*released, "findings", "stated", "warning_codes", "sections", "indication", "version"]
     assert first["findings"] is None and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
@@ -231,3 +231,18 @@ assert not events and os.environ["ORT_DISABLE_TELEMETRY"] == "1" and not {"torch
 """
     result = python(["-c", watch, "infer.py", str(images[0])])
     assert result.returncode == 0 and result.stdout, result.stderr
+
+
+def test_a_model_without_an_indication_never_ignores_one_in_silence(model, images, tmp_path):
+    assert "reads no indication" in refusal(infer, f"{images[0]} --indication cough")
+    with pytest.raises(UserError, match="reads no indication"):
+        Reporter()(images[0], indication="cough")
+    (tmp_path / "all.csv").write_text(f"image,indication\n{images[0]},cough")
+    result = succeed(infer, f"{tmp_path}/all.csv")
+    assert "which this model does not read" in result.stderr and records(result)[0]["indication"] is None
+
+
+def test_a_jpeg_gives_the_same_report_as_a_path_and_as_an_array(model, tmp_path):
+    Image.fromarray(phantom()).resize((1250, 1500)).save(path := tmp_path / "a.jpg")
+    reporter = Reporter()
+    assert reporter(path) == reporter(np.asarray(Image.open(path))) == reporter(Image.open(path))
