@@ -61,7 +61,7 @@ from rrg.data.loader import Loader, pixel_reader
 from rrg.data.runs import load_run_dataset
 from rrg.errors import UserError, log
 from rrg.exporting.card import find_scores, model_card
-from rrg.exporting.checks import Lockstep, check_int8, write_test_case
+from rrg.exporting.checks import Lockstep, check_int8, made_up_indications, write_test_case
 from rrg.exporting.precision import to_fp16, to_int8
 from rrg.exporting.preprocess_graph import preprocess_graph
 from rrg.exporting.search_graph import with_search
@@ -87,11 +87,11 @@ class Graph(nn.Module):
 
 
 class EncoderGraph(Graph):
-    """pixels [B, V, size, size] and preference [B, P, M] to the condition, keys and values, and the patch features."""
+    """pixels [B, V, size, size], preference [B, P, M] and any indication [B, words] to the memory and the features."""
 
-    def forward(self, pixels: Tensor, preference: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, pixels: Tensor, preference: Tensor, indication: Tensor | None = None) -> tuple[Tensor, ...]:
         features = self.model.features(pixels)
-        keys, values, condition = self.model.encode(features, preference)
+        keys, values, condition = self.model.encode(features, preference, indication)
         return torch.stack(condition, dim=2), *chain(*zip(keys, values, strict=True)), features
 
 
@@ -119,17 +119,16 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     config, size = model.config, model.config.preprocessing.size
     parts = [f"{part}_{layer}" for layer in range(config.layers) for part in ("key", "value")]
     cross_names, past_names = [f"cross_{part}" for part in parts], [f"past_{part}" for part in parts]
-    pixels = torch.zeros(2, config.views, size, size, dtype=torch.uint8)
-    preference = torch.ones(2, 3, len(config.objectives))
-    encoder = trace(
-        EncoderGraph(model),
-        (pixels, preference),
-        ({0: "batch"}, {0: "batch", 1: "preferences"}),
-        ["pixels", "preference"],
-        ["condition", *cross_names, "features"],
-    )
+    inputs = {
+        "pixels": (torch.zeros(2, config.views, size, size, dtype=torch.uint8), {0: "batch"}),
+        "preference": (torch.ones(2, 3, len(config.objectives)), {0: "batch", 1: "preferences"}),
+    }
+    if config.indication:
+        inputs["indication"] = torch.ones(2, config.indication, dtype=torch.int64), {0: "batch"}
+    example, dynamic = zip(*inputs.values(), strict=True)
+    encoder = trace(EncoderGraph(model), example, dynamic, list(inputs), ["condition", *cross_names, "features"])
 
-    condition, *cross, _ = EncoderGraph(model)(pixels, preference)
+    condition, *cross, _ = EncoderGraph(model)(*example)
     tokens, parents = torch.zeros(30, dtype=torch.int64), torch.zeros(30, dtype=torch.int64)
     past = [torch.zeros(7, config.heads, 11, config.width // config.heads) for _ in past_names]
     cross = [tensor[:2].clone() for tensor in cross]  # some fusions give as many as `condition` has
@@ -197,11 +196,13 @@ def check_against_pytorch(model: MPO, graphs: runner.Runner, pixels: np.ndarray,
     """Compare whole searches: one study at equal weights, then all of them at every corner."""
     count = len(model.config.objectives)
     differences = []
-    for studies, weights in ((pixels[:1], np.array([uniform(count)])), (pixels, np.eye(count))):
+    indications = model.indication_ids(made_up_indications(model.config.vocabulary, model.config.indication))
+    for studies, weights in ((1, np.array([uniform(count)])), (len(pixels), np.eye(count))):
         both = Lockstep(
-            mpo.Stepper(model, torch.from_numpy(studies), weights.tolist()), runner.Stepper(graphs, studies, weights)
+            mpo.Stepper(model, torch.from_numpy(pixels[:studies]), weights.tolist(), indications[:studies]),
+            runner.Stepper(graphs, pixels[:studies], weights, indications[:studies].numpy()),
         )
-        beam_search(both, len(studies), len(weights), beam, model.config.max_length)
+        beam_search(both, studies, len(weights), beam, model.config.max_length)
         differences.append(both.difference)
     return within(TOLERANCE, precision, differences, "a log-probability")
 
@@ -308,6 +309,7 @@ def describe(model: MPO, checkpoint: Path, precision: str, beam: int, findings: 
         unfamiliarity_limit=1.0 if findings else None,
         spelling=tuple(readable(["X", token]).removeprefix("X") for token in config.vocabulary),
         prior_study=PRIOR_STUDY.pattern,
+        indication=config.indication,
     )
 
 

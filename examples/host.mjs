@@ -6,7 +6,7 @@ export class Model {
   /** `ort` is onnxruntime-node or onnxruntime-web, and `read(name)` gives the bytes of a file of the export. */
   static async load(ort, read) {
     const description = JSON.parse(new TextDecoder().decode(await read("model.json")));
-    if (description.format > 1) throw new Error(`the export has format ${description.format}, and this host reads 1`);
+    if (description.format > 2) throw new Error(`the export has format ${description.format}, and this host reads 2`);
     if (!description.spelling) throw new Error("an export of release 1 has no preprocess.onnx; export the model again");
     const preprocess = await ort.InferenceSession.create(await read("preprocess.onnx"));
     const report = await ort.InferenceSession.create(await read("report.onnx"));
@@ -44,9 +44,10 @@ export class Model {
     return { pixels: pixels.data, warnings };
   }
 
-  /** The report on one study: its views from `see`, frontal first, and a weight for each objective. */
-  async draft(seen, weights) {
-    const { views, objectives, preprocessing, spelling, observations } = this.description;
+  /** The report on one study: its views from `see`, frontal first, a weight for each objective, and its indication. */
+  async draft(seen, weights, indication = "") {
+    const { views, objectives, preprocessing, vocabulary, spelling, observations, indication: length } = this.description;
+    if (indication && !length) throw new Error("this model reads no indication; leave it out");
     if (seen.length > views) throw new Error(`${seen.length} images were given, but the model takes ${views} per study`);
     const total = weights.reduce((sum, weight) => sum + weight, 0);
     if (weights.length !== objectives.length || weights.some((weight) => weight < 0) || !(0 < total && total < Infinity)) {
@@ -59,12 +60,14 @@ export class Model {
     const outputs = await this.report.run({
       pixels: new this.ort.Tensor("uint8", pixels, [1, views, size, size]),
       preference: new this.ort.Tensor("float32", weights.map((weight) => weight / total), [1, weights.length]),
+      ...(length && { indication: new this.ort.Tensor("int64", indicationIds(indication, vocabulary, length), [1, length]) }),
     });
     if (!(outputs.score.data[0] > -1e30)) throw new Error("the exported model computes NaN or infinity");
 
     const tokens = Array.from(outputs.tokens.data, Number).filter((id) => id !== 0); // 0 ends and pads a report
     const draft = {
       report: tidy(tokens, spelling),
+      sections: sections(tokens, vocabulary, spelling),
       tokens,
       score: outputs.score.data[0],
       findings: outputs.findings && Object.fromEntries(observations.map((name, i) => [name, outputs.findings.data[i]])),
@@ -87,6 +90,21 @@ export class Model {
       new RegExp(prior_study, "i").test(report) && "the report refers to a prior study, which the model never saw",
     ].filter(Boolean);
   }
+}
+
+/** The first `length` words that the model knows, padded with 0. XXXX is a mark of de-identification, and no word. */
+function indicationIds(indication, vocabulary, length) {
+  const words = (indication.toLowerCase().match(/[a-z0-9]+/g) ?? []).filter((word) => word !== "xxxx");
+  const known = words.map((word) => vocabulary.indexOf(word) + 1).filter((id) => id > 0);
+  return BigInt64Array.from({ length }, (_, i) => BigInt(known[i] ?? 0));
+}
+
+/** The report in two parts, if the model writes both. Without a separator all is findings. */
+function sections(tokens, vocabulary, spelling) {
+  const separator = vocabulary.indexOf("<impression>") + 1;
+  if (!separator) return undefined;
+  const end = tokens.includes(separator) ? tokens.indexOf(separator) : tokens.length;
+  return { findings: tidy(tokens.slice(0, end), spelling), impression: tidy(tokens.slice(end), spelling) };
 }
 
 export function tidy(tokens, spelling) {

@@ -32,6 +32,8 @@ def find_scores(checkpoint: Path) -> dict[str, Any] | None:
 
 def model_card(description: Description, checks: dict[str, float], results: dict[str, Any] | None) -> str:
     training, size = description.training, description.preprocessing.size
+    indication = f", and up to {description.indication} words of the indication" if description.indication else ""
+    unseen = "no prior study" if description.indication else "no history and no prior study"
     lines = [
         f"# {description.id}",
         "",
@@ -45,7 +47,8 @@ def model_card(description: Description, checks: dict[str, float], results: dict
         f"| Objectives, in the order of a preference | {', '.join(description.objectives)} |",
         f"| Labeler of the clinical rewards | {training['labeler']} |",
         f"| Backbone | {training['backbone']}, from the weights: {training['weights']} |",
-        f"| Input | {description.views} x {size} x {size} pixels, 8-bit grey |",
+        f"| Input | {description.views} x {size} x {size} pixels, 8-bit grey{indication} |",
+        f"| Writes | {training['sections'].replace('both', 'findings and impression')} |",
         f"| Precision | {description.precision} |",
         "",
         "## Scores",
@@ -60,7 +63,7 @@ def model_card(description: Description, checks: dict[str, float], results: dict
         "## Limits",
         "",
         "- It misses findings and invents others, in fluent language. A clinical preference names more of both kinds.",
-        "- It sees no history and no prior study, though its wording may refer to one.",
+        f"- It sees {unseen}, though its wording may refer to one.",
         "- Sides, sizes and measurements are not checked by any of its rewards.",
         "- It has not been validated on any site, device or population but that of its training data.",
         "",

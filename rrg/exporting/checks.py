@@ -20,7 +20,7 @@ from rrg.runtime import exported
 from rrg.runtime.exported import Description
 from rrg.runtime.runner import Reading, Runner, open_session
 from rrg.search import Stepper
-from rrg.text import END, Vocabulary, readable, tokenize
+from rrg.text import END, Vocabulary, indication_ids, indication_words, readable, tokenize, whole
 from rrg.views import read_views
 
 INT8_MARGIN = 0.02
@@ -48,17 +48,27 @@ class Lockstep:
         self.actual.keep(images)
 
 
+def made_up_indications(vocabulary: Sequence[str], length: int) -> list[str]:
+    """Three in a model's own words: one that fills half of its `length`, one that overfills it, and an empty one."""
+    words, rng = [token for token in vocabulary if indication_words(token) == [token]], random.Random(0)
+    return [", ".join(rng.choices(words, k=count)).upper() for count in ((length + 1) // 2, 2 * length, 0)]
+
+
 def write_test_case(folder: Path, graphs: Runner, description: Description) -> None:
     """A drawn chest and its report, which must be the same by infer.py's route and by another host's."""
-    preprocess, whole = (open_session(folder / name, "cpu") for name in (exported.PREPROCESS, exported.WHOLE))
+    preprocess, searching = (open_session(folder / name, "cpu") for name in (exported.PREPROCESS, exported.WHOLE))
     image = folder / exported.TEST_IMAGE
     weights = np.array([uniform(len(description.objectives))], np.float32)
+    vocabulary = Vocabulary(description.vocabulary)
+    indication = made_up_indications(description.vocabulary, description.indication)[0]
+    ids = indication_ids([indication], vocabulary, description.indication)
     for seed in range(1 if description.precision == "fp32" else 5):  # coarse rounding can tip a near tie
         synthetic.draw([synthetic.Finding("effusion", "left", 0.8)], 320, random.Random(seed)).save(image)
         pixels = read_views([image], description.views, description.preprocessing).pixels[None]
-        (reading,) = graphs.read(pixels, weights, description.beam, description.max_length)
+        (reading,) = graphs.read(pixels, weights, description.beam, description.max_length, ids)
         (found,) = reading.hypotheses
-        ((tokens,),) = whole.run(["tokens"], {"pixels": pixels, "preference": weights})
+        feeds = {"pixels": pixels, "preference": weights, "indication": ids}
+        ((tokens,),) = searching.run(["tokens"], {port.name: feeds[port.name] for port in searching.get_inputs()})
         if tuple(tokens[tokens != END]) == found.ids:
             break
     else:
@@ -67,7 +77,9 @@ def write_test_case(folder: Path, graphs: Runner, description: Description) -> N
         raise UserError(f"{exported.PREPROCESS} and this version of Pillow give other pixels, so nothing was written")
 
     expected = {"preference": weights[0].tolist(), "tokens": found.ids, "score": found.score}
-    expected["report"] = readable(Vocabulary(description.vocabulary).decode(found.ids))
+    expected["report"] = readable(vocabulary.decode(found.ids))
+    if description.indication:
+        expected["indication"] = indication
     if description.observations:
         expected |= {"findings": reading.findings, "unfamiliarity": reading.unfamiliarity}
     write_bytes(folder / exported.TEST_PIXELS, pixels.tobytes())
@@ -79,11 +91,14 @@ def check_int8(
 ) -> dict[str, float]:
     """Compare int8 with fp32 on validation studies, pooled over the corners and the middle preferences."""
     weights = np.array(grid(len(description.objectives), 0.5))
+    vocabulary = Vocabulary(description.vocabulary)
     references, fp32, int8 = [], [], []
     for indices, pixels in tqdm(loader.in_order(1), "comparing", len(loader.studies), leave=False, disable=None):
-        references += [loader.studies[index].report for index in indices]
-        fp32 += exact.read(pixels, weights, description.beam, description.max_length)
-        int8 += rounded.read(pixels, weights, description.beam, description.max_length)
+        study = loader.studies[indices[0]]
+        ids = indication_ids([study.indication], vocabulary, description.indication)
+        references.append(study.report)
+        fp32 += exact.read(pixels, weights, description.beam, description.max_length, ids)
+        int8 += rounded.read(pixels, weights, description.beam, description.max_length, ids)
     if not references:
         raise UserError("int8 is checked on validation studies, and none can be read; give --data that has some")
 
@@ -116,7 +131,7 @@ def _scores(
     written, true = [], []
     for reading, reference in zip(readings, references, strict=True):
         for hypothesis in reading.hypotheses:
-            written.append(vocabulary.decode(hypothesis.ids))
+            written.append(whole(vocabulary.decode(hypothesis.ids)))
             true.append(tokenize(reference, description.training["cleaning"]))
     counts = sum(bleu_counts(*pair, order=1) for pair in zip(written, true, strict=True))
     stated, present = (positives(labeler([" ".join(tokens) for tokens in texts])) for texts in (written, true))

@@ -5,7 +5,7 @@ import torch
 from tiny import WORDS, succeed, tiny_model
 
 import export
-from rrg.text import END
+from rrg.text import END, SEPARATOR
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +33,19 @@ def with_findings(talkative, traced, tmp_path_factory):
         patch.setattr(export, "trace_graphs", traced)
         succeed(export, f"--run {folder}/checkpoint.safetensors --out {folder}/model --findings")
     return folder / "model", talkative
+
+
+@pytest.fixture(scope="session")
+def whole(tmp_path_factory):
+    """The export of a model that reads an indication and writes both sections, the model, and its traced graphs."""
+    folder = tmp_path_factory.mktemp("whole")
+    model = tiny_model(7, vocabulary=(*WORDS, SEPARATOR), indication=5, layers=1)  # at this seed it writes both parts
+    model.origin["settings"]["sections"] = "both"
+    model.decoder.out.bias.data[END] = -30
+    model.save(folder / "checkpoint.safetensors")
+    with torch.no_grad():
+        graphs = export.trace_graphs(model)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(export, "trace_graphs", lambda model: copy.deepcopy(graphs))
+        succeed(export, f"--run {folder}/checkpoint.safetensors --out {folder}/model --findings")
+    return folder / "model", model, graphs
