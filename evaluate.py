@@ -188,31 +188,26 @@ def own_metric(name: str) -> ReportMetric:
 def score_files(predictions: Path, references: Path, flags: Flags) -> Results:
     """One row of scores; or a grid of them, where the file has reports at several preferences."""
     pairs = align(predictions, references, flags.naming)
-    columns = pairs.by_preference()
-    ids, _, true = next(iter(columns.values()))
     cleaning = CLEANING if flags.text in (None, "clinical") else flags.text
     if flags.pretokenized or (not flags.text and all(map(saved.is_saved_reports, (predictions, references)))):
         cleaning = "none"
-
-    def cleaned(reports: Sequence[str]) -> list[Text]:
-        return [Text.of_text(report, cleaning) for report in reports]
-
     rivals = {str(path): align(path, references, flags.naming) for path in flags.compare}
     if rivals and any(any(one.preferences) for one in (pairs, *rivals.values())):
         raise UserError("--compare takes files with one report for each study; keep one preference in each")
-    scorer = Scorer(cleaned(true), load_method(flags))
+
+    (made, true), columns = pairs.texts(cleaning), pairs.by_preference()
+    scorer = Scorer([true[row] for row in next(iter(columns.values()))], load_method(flags))
     if flags.save_labels:
-        labels = scorer.labels(cleaned(pairs.predictions))
-        save_labels(flags.save_labels, labels, pairs, (predictions, references, *flags.compare))
-    results: Results = saved.HEADER | {"studies": len(ids), "protocol": "full", "cleaning": cleaning}
+        save_labels(flags.save_labels, scorer.labels(made), pairs, (predictions, references, *flags.compare))
+    results: Results = saved.HEADER | {"studies": len(scorer.references), "protocol": "full", "cleaning": cleaning}
     results |= scorer.method.description | {"reading": pairs.reading, "warnings": pairs.warnings, "paired": []}
-    grid = {label: scorer(cleaned(made)) for label, (_, made, _) in columns.items()}
+    grid = {label: scorer([made[row] for row in rows]) for label, rows in columns.items()}
     if len(grid) > 1:
         return results | {"grid": [scored.named(preference=label).row for label, scored in grid.items()]}
 
     (ours,) = grid.values()
     for name, rival in rivals.items():
-        theirs = scorer(cleaned(in_order_of(pairs, rival, name)), skip_meteor=True)
+        theirs = scorer([Text.of_text(text, cleaning) for text in in_order_of(pairs, rival, name)], skip_meteor=True)
         results["paired"] += [paired(score, ours, theirs) | {"control": name} for score in ours.resampled]
     return results | ours.row
 
@@ -243,6 +238,7 @@ def evaluate_model(place: Path, subject: Subject, flags: Flags) -> Results:
 
     drafts = drafter.draft_all(subject.studies, preferences, flags.beam)
     results |= {"studies": len(drafts), "skipped": subject.listed - len(drafts)}
+    results["with_indication"] = drafter.share_with_indication(list(drafts))
 
     def prepare(protocol: str, barred: bool) -> tuple[Scorer, dict[str, Text]]:
         scorer = Scorer(drafter.references(list(drafts), protocol), method)
@@ -254,7 +250,8 @@ def evaluate_model(place: Path, subject: Subject, flags: Flags) -> Results:
     reports = [draft.reports for draft in drafts.values()]
     grid = sweep(scorer, preferences, reports)
     mle = sweep(scorer, drafter.mle_preferences(preferences), [draft.mle for draft in drafts.values()])
-    judged = judge(scorer, grid, reports, constants, mle)
+    shuffled = [draft.shuffled for draft in drafts.values() if draft.shuffled]
+    judged = judge(scorer, grid, reports, [draft.reports for draft in shuffled], constants, mle)
     results |= judged | {"warnings": results["warnings"] + judged["warnings"]}
     results |= seeing(list(drafts.values()), preferences, scorer)
     results["by"] = {"column": flags.by, "groups": by_group(scorer, preferences, drafts)} if flags.by else None
@@ -263,7 +260,8 @@ def evaluate_model(place: Path, subject: Subject, flags: Flags) -> Results:
     if not drafter.bars_placeholders:  # an export does, and its card holds these scores
         whole, constants = prepare("full", barred=True)
         reports = [draft.as_exported for draft in drafts.values()]
-        judged = judge(whole, sweep(whole, preferences, reports, skip_meteor=True), reports, constants)
+        barred = sweep(whole, preferences, reports, skip_meteor=True)
+        judged = judge(whole, barred, reports, [draft.as_exported for draft in shuffled], constants)
         results["as_exported"] = {"protocol": "full", "placeholders": "barred"} | judged
 
     for name, other in others.items():
@@ -307,19 +305,24 @@ def save(
     from rrg.evaluation import page, plot
 
     studies, references = list(drafts), scorer.references
+    has_parts = references[0].parted is not None
+
+    def cells(*texts: Text) -> list[str]:
+        return [text.text for text in texts] + [text.part("impression").text for text in texts if has_parts]
+
     lines = (
-        (study.id, saved.preference_label(row["preference"]), drafts[study].reports[index].text, reference.text)
+        (study.id, saved.preference_label(row["preference"]), *cells(drafts[study].reports[index], reference))
         for index, row in enumerate(results["grid"])
         for study, reference in zip(studies, references, strict=True)
     )
-    write_csv(out / "reports.csv", saved.REPORT_COLUMNS, lines)
+    write_csv(out / "reports.csv", saved.REPORT_COLUMNS + (saved.IMPRESSION_COLUMNS if has_parts else ()), lines)
     write_json(out / "results.json", results)
     pareto = plot.pareto_png(results, others)
     write_bytes(out / "pareto.png", pareto)
 
     pixels = drafter.pixels(studies)
     samples = [
-        page.Sample(studies[index].id, pixels(index), references[index], drafts[studies[index]].reports)
+        page.Sample(studies[index], pixels(index), references[index], drafts[studies[index]].reports)
         for index in page.sample_indices(scorer.true)
     ]
     plots = {

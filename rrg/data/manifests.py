@@ -190,7 +190,7 @@ def chosen_report(cells: dict[str, str], sections: str) -> Chosen:
 
 def _indication(cells: dict[str, str]) -> str:
     """Where nothing marks the end of a report's indication, it may hold the findings, and would give them away."""
-    found = parse(cells.get("report", ""))
+    found = {} if cells.get("indication") else parse(cells.get("report", ""))
     is_ended = found.keys() & {"findings", "impression", "last_paragraph"}
     return cells.get("indication") or (found.get("indication", "") if is_ended else "")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -55,10 +56,13 @@ class Checkpoint(Drafter):
         return [*preferences, *named([uniform(len(objectives))], objectives)]
 
     @torch.inference_mode()
-    def draft(self, pixels: np.ndarray, preferences: Sequence[Weights], beam: int) -> list[Draft]:
+    def draft(
+        self, pixels: np.ndarray, indications: Sequence[str], preferences: Sequence[Weights], beam: int, mle: bool
+    ) -> list[Draft]:
         model, images = self.model, torch.from_numpy(pixels).to(self.model.device)
         features = self._finite(model.features(images))
-        drafts = [Draft(reports) for reports in self._generate(model, features, preferences, beam)]
+        generate = partial(self._generate, indications=indications, beam=beam)
+        drafts = [Draft(reports) for reports in generate(model, features, preferences)]
 
         def fill(field: str, values: Sequence[object] | np.ndarray) -> None:
             for draft, value in zip(drafts, values, strict=True):
@@ -71,19 +75,24 @@ class Checkpoint(Drafter):
         if self.config.familiarity:
             fill("unfamiliar", (model.familiarity(features) > 1).tolist())
         if not self.bars_placeholders:
-            fill("as_exported", self._generate(self.as_exported, features, preferences, beam))
-        if self.mle:
+            fill("as_exported", generate(self.as_exported, features, preferences))
+        if mle and self.mle:
             own = features if self.same_backbone else self.mle.features(images)
-            fill("mle", self._generate(self.mle, own, self.mle_preferences(preferences), beam))
+            fill("mle", generate(self.mle, own, self.mle_preferences(preferences)))
         return drafts
 
-    def _generate(self, model: MPO, features: Tensor, preferences: Sequence[Weights], beam: int) -> list[list[Text]]:
+    def _generate(
+        self, model: MPO, features: Tensor, preferences: Sequence[Weights], indications: Sequence[str], beam: int
+    ) -> list[list[Text]]:
         """Each image's reports. To bound the memory, a larger grid takes fewer images at a time."""
         searches = BEAMS_AT_ONCE[model.device.type] // beam
         reports: list[list[Text]] = [[] for _ in features]
         for start in range(0, len(preferences), searches):
             some = [tuple(one.values()) for one in preferences[start : start + searches]]
-            rows = [row for part in features.split(searches // len(some)) for row in model.generate(part, some, beam)]
+            rows, size = [], searches // len(some)
+            for first in range(0, len(features), size):
+                reasons = indications[first : first + size] if model.config.indication else None
+                rows += model.generate(features[first : first + size], some, beam, reasons)
             for so_far, row in zip(reports, rows, strict=True):
                 self._finite(torch.tensor([one.score for one in row]))
                 so_far += texts(row, model.vocabulary)

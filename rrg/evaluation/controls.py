@@ -129,6 +129,6 @@ def derangement(count: int, seed: int) -> np.ndarray:
 
 
 def shuffled(reports: Sequence[Text], scorer: Scorer, shuffles: int) -> Scored:
-    """The scores on other studies' images. A report depends on its image alone, so moving the reports will do."""
+    """The scores on other studies' images. Where a report depends on its image alone, moving the reports will do."""
     orders = (derangement(len(reports), seed) for seed in range(shuffles))
     return average([scorer([reports[index] for index in order], skip_meteor=True) for order in orders])

@@ -27,14 +27,24 @@ def sweep(scorer: Scorer, preferences: Sequence[Weights], reports: Reports, skip
 
 
 def judge(
-    scorer: Scorer, grid: Sequence[Scored], reports: Reports, constants: Mapping[str, Text], mle: Sequence[Scored] = ()
+    scorer: Scorer,
+    grid: Sequence[Scored],
+    reports: Reports,
+    on_other_images: Reports,
+    constants: Mapping[str, Text],
+    mle: Sequence[Scored] = (),
 ) -> Results:
-    """`grid` is the sweep of `reports`. `mle` is that of the MLE checkpoint, with equal weights last."""
-    shuffles = 1 if scorer.method.extras else controls.SHUFFLES  # learned metrics take a long time over each pair
-    shuffled = [
-        controls.shuffled(column, scorer, shuffles).named(preference=scored.scores["preference"])
-        for scored, column in zip(grid, zip(*reports, strict=True), strict=True)
-    ]
+    """`grid` is the sweep of `reports`. `mle` is that of the MLE checkpoint, with equal weights last.
+
+    Only a model that reads the indication has `on_other_images`: moving its reports would move their indications too.
+    """
+    preferences = [scored.scores["preference"] for scored in grid]
+    if on_other_images:
+        shuffles, shuffled = 1, sweep(scorer, preferences, on_other_images, skip_meteor=True)
+    else:
+        shuffles = 1 if scorer.method.extras else controls.SHUFFLES  # learned metrics take a long time over each pair
+        columns = zip(preferences, zip(*reports, strict=True), strict=True)
+        shuffled = [controls.shuffled(column, scorer, shuffles).named(preference=at) for at, column in columns]
     fixed = [
         scorer([report] * len(reports)).named(built_for=name, report=readable(report.tokens))
         for name, report in constants.items()

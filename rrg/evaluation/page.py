@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from PIL import Image
 
+from rrg.data.studies import Study
 from rrg.evaluation.results import Results
 from rrg.evaluation.scoring import Scorer, Text
 from rrg.evaluation.steering import far_apart
@@ -25,7 +26,7 @@ IMAGE_SIDE = 448
 
 
 class Sample(NamedTuple):
-    id: str
+    study: Study
     pixels: np.ndarray  # uint8 [views, size, size], as the model saw them
     reference: Text
     reports: Sequence[Text]  # one for each row of the grid

@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 from rrg.data.manifests import ID_HEADER, chosen_report
 from rrg.data.naming import USUAL, Naming
-from rrg.data.sections import parse
+from rrg.data.sections import Chosen, parse
 from rrg.data.studies import first_few
 from rrg.data.tables import Row, has_columns, plain_name
 from rrg.errors import UserError, log
 from rrg.evaluation.report_files import PREDICTIONS, REFERENCES, Key, Reports, read_reports
+from rrg.evaluation.scoring import Text
 from rrg.text import language_warning
 
 _HEADING_WORDS = {"finding", "findings", "impression", "impressions", "conclusion", "conclusions", "and"}
@@ -26,18 +28,32 @@ class Pairs:
     predictions: list[str]
     references: list[str]
     preferences: list[str]  # as the file has them where it has several for each study, else empty strings
-    reading: str = ""  # which columns were taken, and how they were paired
-    warnings: list[str] = field(default_factory=list)
+    bodies: list[tuple[Chosen, Chosen]]  # of each prediction and its reference, if both files mark impressions
+    reading: str  # which columns were taken, and how they were paired
+    warnings: list[str]
 
-    def by_preference(self) -> dict[str, tuple[list[str], list[str], list[str]]]:
-        """Each preference's ids, predictions and references, all in the same order."""
+    def texts(self, cleaning: str) -> tuple[list[Text], list[Text]]:
+        """The predictions and the references, as they are scored."""
+        made, true = [], []
+        for row, (prediction, reference) in enumerate(zip(self.predictions, self.references, strict=True)):
+            ours, theirs = self.bodies[row] if self.bodies else (None, None)
+            made.append(Text.of_text(prediction, cleaning, ours))
+            true.append(Text.of_text(reference, cleaning, theirs))
+        return made, true
+
+    def by_preference(self) -> dict[str, list[int]]:
+        """Each preference's rows, with the studies in the same order."""
         row_of = {key: row for row, key in enumerate(zip(self.preferences, self.ids, strict=True))}
         ids = list(dict.fromkeys(self.ids))
-        found = {}
-        for preference in dict.fromkeys(self.preferences):
-            rows = [row_of[preference, key] for key in ids]
-            found[preference] = (ids, [self.predictions[row] for row in rows], [self.references[row] for row in rows])
-        return found
+        return {one: [row_of[one, key] for key in ids] for one in dict.fromkeys(self.preferences)}
+
+
+class _Match(NamedTuple):
+    ids: list[str]
+    preferences: list[str]
+    rows: list[tuple[int, int]]  # in the file of predictions, and in that of references
+    reading: str
+    warnings: list[str]
 
 
 def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
@@ -46,14 +62,14 @@ def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
         raise UserError(f"neither {predictions} nor {references} has a column named {naming.id_column!r}")
     ours, theirs = read_reports(predictions, PREDICTIONS, naming), read_reports(references, REFERENCES, naming)
     keys = _choose_keys(ours, theirs, named=bool(naming.id_column))
-    pairs = _by_id(ours, theirs, *keys) if keys else _by_position(ours, theirs)
+    match = _by_id(ours, theirs, *keys) if keys else _by_position(ours, theirs)
+    made, wanted = [ours.texts[row] for row, _ in match.rows], [theirs.texts[row] for _, row in match.rows]
 
-    warnings = [*ours.warnings, *theirs.warnings, *pairs.warnings, *_check_sides(pairs, ours, theirs)]
-    if whole := sum(map(_holds_other_sections, pairs.predictions + pairs.references)):
+    warnings = [*ours.warnings, *theirs.warnings, *match.warnings, *_check_sides(made, wanted, ours, theirs)]
+    if whole := sum(map(_holds_other_sections, made + wanted)):
         warnings.append(f"only findings and impression are scored, though {whole:,} reports have other sections too")
-        made, wanted = list(map(_body, pairs.predictions)), list(map(_body, pairs.references))
-        pairs = replace(pairs, predictions=made, references=wanted)
-    for path, texts in ((predictions, pairs.predictions), (references, pairs.references)):
+        made, wanted = list(map(_body, made)), list(map(_body, wanted))
+    for path, texts in ((predictions, made), (references, wanted)):
         if empty := sum(not text.strip() for text in texts):
             warnings.append(f"{path}: {empty} of {len(texts)} reports are empty, and are scored as such")
         if unparted := sum("indication" in parse(text) for text in texts):
@@ -63,12 +79,14 @@ def align(predictions: Path, references: Path, naming: Naming = USUAL) -> Pairs:
         if foreign := language_warning(texts):
             warnings.append(f"{path}: {foreign}")
 
-    reading = f"the {ours.taken} of {predictions} against the {theirs.taken} of {references}, {pairs.reading}"
+    reading = f"the {ours.taken} of {predictions} against the {theirs.taken} of {references}, {match.reading}"
     log.info("scoring %s", reading)
     warnings = list(dict.fromkeys(warnings))
     for warning in warnings:
         log.warning("%s", warning)
-    return replace(pairs, reading=reading, warnings=warnings)
+    our_bodies, their_bodies = ours.bodies(), theirs.bodies()
+    bodies = [(our_bodies[one], their_bodies[other]) for one, other in match.rows if our_bodies and their_bodies]
+    return Pairs(match.ids, made, wanted, match.preferences, bodies, reading, warnings)
 
 
 def _choose_keys(ours: Reports, theirs: Reports, named: bool) -> tuple[Key, Key] | None:
@@ -124,16 +142,16 @@ def _bare(key: str) -> str:
     return match[1] if match else key
 
 
-def _by_position(ours: Reports, theirs: Reports) -> Pairs:
+def _by_position(ours: Reports, theirs: Reports) -> _Match:
     with_ids = next((reports for reports in (ours, theirs) if reports.ids()), None)
     for reports in (ours, theirs):
         if reports is not with_ids:
             reports.refuse_gaps()
-    made = {(str(number), ""): text for number, text in enumerate(ours.texts, start=1)}
+    made = {(str(index + 1), ""): index for index in range(len(ours.texts))}
     if with_ids is ours:
         made = _predictions(ours, ours.ids()[0])
     wanted = _references(theirs, theirs.ids()[0]) if with_ids is theirs else None
-    references = list(wanted.values()) if wanted else theirs.texts
+    references = list(wanted.values()) if wanted else range(len(theirs.texts))
     if len(made) != len(references):
         raise UserError(
             f"{ours.path} has {len(made):,} reports but {theirs.path} has {len(references):,}; "
@@ -143,10 +161,12 @@ def _by_position(ours: Reports, theirs: Reports) -> Pairs:
     if with_ids or (ours.unread() and theirs.unread()):
         warnings.append("the files share no ids, so reports are paired by position; --id-column names a column of ids")
     ids = list(wanted) if wanted else [key for key, _ in made]
-    return Pairs(ids, list(made.values()), references, [""] * len(ids), "paired by position", warnings)
+    return _Match(
+        ids, [""] * len(ids), list(zip(made.values(), references, strict=True)), "paired by position", warnings
+    )
 
 
-def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> Pairs:
+def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> _Match:
     made, wanted = _predictions(ours, our_key), _references(theirs, their_key)
     ids, preferences = [key for key, _ in made], [preference for _, preference in made]
     if len(set(ids)) == len(ids):
@@ -155,7 +175,7 @@ def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> Pair
         raise UserError(f"{ours.path} has several preferences, but not each of them for every study; add the rest")
     warnings = []
     if set(ids) != wanted.keys():
-        bare = {_bare(key): text for key, text in wanted.items()}
+        bare = {_bare(key): index for key, index in wanted.items()}
         if not (len(bare) == len(wanted) == len(set(ids)) and set(map(_bare, ids)) == bare.keys()):
             raise _different_ids(theirs.path, their_key.header, list(dict.fromkeys(ids)), list(wanted))
         warnings.append(
@@ -163,7 +183,7 @@ def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> Pair
         )
         wanted = {key: bare[_bare(key)] for key in ids}
     reading = "paired by " + " and ".join(dict.fromkeys([repr(our_key.header), repr(their_key.header)]))
-    return Pairs(ids, list(made.values()), [wanted[key] for key in ids], preferences, reading, warnings)
+    return _Match(ids, preferences, [(index, wanted[key]) for (key, _), index in made.items()], reading, warnings)
 
 
 def _different_ids(path: Path, header: str, ours: list[str], theirs: list[str]) -> UserError:
@@ -186,17 +206,17 @@ def _with_ids(reports: Reports, key: Key) -> Iterator[tuple[Row, str, str]]:
         yield row, name, text
 
 
-def _predictions(ours: Reports, key: Key) -> dict[tuple[str, str], str]:
-    """By id and preference."""
-    found: dict[tuple[str, str], str] = {}
+def _predictions(ours: Reports, key: Key) -> dict[tuple[str, str], int]:
+    """Their places in the file, by id and preference."""
+    found: dict[tuple[str, str], int] = {}
     failed: dict[str, str] = {}
-    for row, name, text in _with_ids(ours, key):
+    for index, (row, name, text) in enumerate(_with_ids(ours, key)):
         if row.get("error") and not text:
             failed[name] = row["error"]
         elif (name, row.get("preference", "")) in found:
             raise UserError(f"{row.where} repeats the id {name!r}; keep one prediction for each study")
         else:
-            found[name, row.get("preference", "")] = text
+            found[name, row.get("preference", "")] = index
     made = {name for name, _ in found}
     if unmade := [name for name in failed if name not in made]:
         raise UserError(
@@ -206,28 +226,29 @@ def _predictions(ours: Reports, key: Key) -> dict[tuple[str, str], str]:
     return found
 
 
-def _references(theirs: Reports, key: Key) -> dict[str, str]:
-    """By id. A manifest may spread a study over rows, with its report on one of them or on all."""
-    found: dict[str, str] = {}
-    for row, name, text in _with_ids(theirs, key):
-        if text and found.get(name) not in (None, "", text):
+def _references(theirs: Reports, key: Key) -> dict[str, int]:
+    """Their places by id. A manifest may spread a study over rows, with its report on one of them or on all."""
+    found: dict[str, int] = {}
+    for index, (row, name, text) in enumerate(_with_ids(theirs, key)):
+        if name not in found or not theirs.texts[found[name]]:
+            found[name] = index
+        elif text not in ("", theirs.texts[found[name]]):
             raise UserError(f"{row.where} gives {name!r} a second, different report; keep one for each study")
-        found[name] = text or found.get(name, "")
     return found
 
 
-def _check_sides(pairs: Pairs, ours: Reports, theirs: Reports) -> Iterator[str]:
+def _check_sides(made: list[str], wanted: list[str], ours: Reports, theirs: Reports) -> Iterator[str]:
     """Refuse, or warn, where the column taken for one side may really be the other's."""
-    same = sum(made == wanted for made, wanted in zip(pairs.predictions, pairs.references, strict=True))
+    same = sum(one == other for one, other in zip(made, wanted, strict=True))
     for reports, side in ((ours, PREDICTIONS), (theirs, REFERENCES)):
         if not (rivals := ", ".join(map(repr, reports.rival_columns()))):
             continue
         remedy = f"{reports.path} also has text in {rivals}; name the right column with {side.flag}"
-        if same > len(pairs.ids) / 2:
+        if same > len(made) / 2:
             raise UserError(f"the {reports.taken} would be scored against its own text, and {remedy}")
         if side is PREDICTIONS:
             yield f"the {reports.taken} is scored, but {remedy}"
-    if same == len(pairs.ids):
+    if same == len(made):
         yield "every prediction is the same as its reference; check that the two are not one text"
 
 

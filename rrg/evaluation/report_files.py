@@ -2,14 +2,18 @@
 
 import csv
 import io
+import json
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import compress, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from rrg.data.manifests import IMAGE_COLUMNS, STUDY_COLUMNS, manifest_columns, study_id, whole_report
+from rrg.data.manifests import IMAGE_COLUMNS, STUDY_COLUMNS, chosen_report, manifest_columns, study_id, whole_report
 from rrg.data.naming import Naming
+from rrg.data.sections import Chosen
 from rrg.data.tables import Columns, MissingColumn, Row, has_columns, plain_name, read_rows, read_text, tidy
 from rrg.errors import UserError
 from rrg.limits import MAX_REPORT_CHARS
@@ -28,6 +32,7 @@ PREDICTIONS = Side(
 REFERENCES = Side(
     "--report-column", ("reference", "references", "ref", "reference_report", "ground_truth", "gt", "target")
 )
+_REPORT_HEADERS = ("reports", "report_text", "text", "caption", "report_impression")
 _SIDES_HEADERS = set(map(plain_name, PREDICTIONS.headers + REFERENCES.headers))
 _ID_BESIDE_TEXT = re.compile(r"^[^\s,;|]*[,;|]|\t|[,;|][^\s,;|]*$")
 _HEADER_WORD = re.compile(r"\b(?:report|text|impression|prediction|reference|truth|output|caption)s?\b", re.IGNORECASE)
@@ -48,6 +53,12 @@ class Reports:
     warnings: list[str] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # of a table with a header
     filled: list[bool] = field(default_factory=list)  # for every row of a CSV file, the empty ones too
+
+    def bodies(self) -> list[Chosen]:
+        """Each text without its headings, and with its impression known. Empty if the file marks no impression."""
+        rows: Sequence[dict[str, str]] = self.rows or [{} for _ in self.texts]
+        found = list(map(_parted, self.texts, rows))
+        return found if self.has("own_impression") or any(body.impression for body in found) else []
 
     def has(self, column: str) -> bool:
         return any(column in row for row in self.rows)
@@ -99,19 +110,23 @@ def read_reports(path: Path, side: Side, naming: Naming) -> Reports:
     return reports
 
 
+def _parted(text: str, row: dict[str, str]) -> Chosen:
+    """The impression is known by a cell that repeats the text's end, as in our own files, or else by its heading."""
+    if "own_impression" in row:
+        return Chosen(text, row["own_impression"])
+    with suppress(KeyError, TypeError, ValueError):
+        return Chosen(text, str(json.loads(row["sections"])["impression"]))  # infer.py's output
+    body, cell = chosen_report({"report": text}, "both"), "" if "own" in row else row.get("impression", "")
+    return Chosen(text, cell) if text.endswith(cell) and not body.impression else body
+
+
 def _columns(path: Path, side: Side, naming: Naming, named: str) -> Columns:
     """The id and image columns that flags name may be in one of the two files only."""
     columns: dict[str, tuple[str, ...] | str] = {"own": named or side.headers}
+    columns["own_impression"] = tuple(f"{header}_impression" for header in ([named] if named else side.headers))
     if not named:
-        usual = (
-            "reports",
-            "report_text",
-            "text",
-            "caption",
-            "report_impression",
-            *filter(None, [naming.report_column]),
-        )
-        columns |= {"report": usual, "findings": (), "impression": ()}
+        usual = (*_REPORT_HEADERS, naming.report_column) if naming.report_column else _REPORT_HEADERS
+        columns |= {"report": usual, "findings": (), "impression": (), "sections": ()}
     if side is PREDICTIONS:
         columns |= {"error": (), "preference": ()}
     if naming.id_column and has_columns(path, [naming.id_column]):

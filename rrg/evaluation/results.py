@@ -20,6 +20,7 @@ Results = dict[str, Any]
 RESULTS_FORMAT = 1
 HEADER: Results = {"format": RESULTS_FORMAT, "version": __version__}
 REPORT_COLUMNS = ("id", "preference", "prediction", "reference")  # of reports.csv
+IMPRESSION_COLUMNS = ("prediction_impression", "reference_impression")  # its last, for a model with both parts
 # What two evaluations must share to be compared.
 COMPARABLE = ("split", "protocol", "cleaning", "labeler", "uncertain", "references_sha256", "studies")
 
@@ -79,7 +80,8 @@ def read_results(place: Path, name: str) -> Results:
 
 def is_saved_reports(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.readline(100).strip() == ",".join(REPORT_COLUMNS).encode()
+        header = tuple(file.readline(100).decode(errors="replace").strip().split(","))
+    return header in (REPORT_COLUMNS, REPORT_COLUMNS + IMPRESSION_COLUMNS)
 
 
 def read_reports(path: Path, ids: Sequence[str], preferences: Sequence[Weights]) -> list[list[Text]]:

@@ -1,21 +1,23 @@
 """Reports to a row of scores: text metrics, clinical scores, signs of collapse, and bootstrap intervals."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
+from rrg.data.sections import Chosen
 from rrg.errors import UserError
 from rrg.metrics.clinical import clinical_scores, example_scores, per_observation, positives, share
 from rrg.metrics.flaws import Flaws, flaws, unsupported_places
 from rrg.metrics.meteor import meteor
 from rrg.metrics.observations import NO_FINDING, SUPPORT_DEVICES, Labeler
 from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
-from rrg.text import tokenize
+from rrg.text import SEPARATOR, parts, tokenize, whole
 
 RESAMPLES = 1000
+PARTS = ("findings", "impression")
 AVERAGING = {
     "bleu": "corpus",
     "rouge_l": "mean of reports",
@@ -36,16 +38,21 @@ class Text:
     tokens: tuple[str, ...]  # for the text metrics
     text: str  # for the labeler and the learned metrics
     cut: bool = False  # by the length limit, or in a file before its full stop
+    parted: tuple[str, ...] | None = None  # the tokens with their separator, where the source keeps the parts apart
 
     @classmethod
-    def of_tokens(cls, tokens: Sequence[str], cut: bool = False) -> "Text":
-        return cls(tuple(tokens), " ".join(tokens), cut)
+    def of_tokens(cls, tokens: Sequence[str], cut: bool = False, has_parts: bool = False) -> "Text":
+        words = tuple(whole(tokens))
+        return cls(words, " ".join(words), cut, tuple(tokens) if has_parts else None)
 
     @classmethod
-    def of_text(cls, text: str, cleaning: str) -> "Text":
-        """The cleaning `none` only splits on white space."""
-        tokens = text.split() if cleaning == "none" else tokenize(text, cleaning)
-        return cls(tuple(tokens), text, cut=not text.rstrip().endswith("."))
+    def of_text(cls, text: str, cleaning: str, body: Chosen | None = None) -> "Text":
+        """`body` is the same report without its headings, and with its impression known."""
+        parted = tuple(tokenize(body.report, cleaning, body.impression)) if body else None
+        return cls(tuple(tokenize(text, cleaning)), text, not text.rstrip().endswith("."), parted)
+
+    def part(self, name: str) -> "Text":
+        return Text.of_tokens(parts(self.parted or self.tokens)[PARTS.index(name)])
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,26 @@ class Scorer:
         scores |= {name: float(values.mean()) for name, values in each.items()}
         scores |= clinical_scores(predicted, self.true) | self._signs_of_collapse(reports, predicted)
         scores["observations"] = per_observation(predicted, self.true)
+        if any(report.parted is not None for report in reports) and self._of_parts:
+            scores["parts"] = {name: self._part(name, reports) for name in self._of_parts}
         return Scored(scores, self._resample(counts, each, predicted))
+
+    @cached_property
+    def _of_parts(self) -> dict[str, tuple[list[int], "Scorer"]]:
+        """For each part, the studies whose reference has it, and their scorer. Empty if none has an impression."""
+        found = {}
+        if any(SEPARATOR in (reference.parted or ()) for reference in self.references):
+            for name in PARTS:
+                texts = [reference.part(name) for reference in self.references]
+                if having := [index for index, text in enumerate(texts) if text.tokens]:
+                    method = replace(self.method, extras=(), meteor=False)
+                    found[name] = having, Scorer([texts[index] for index in having], method)
+        return found
+
+    def _part(self, name: str, reports: Sequence[Text]) -> Scores:
+        having, scorer = self._of_parts[name]
+        row = scorer([reports[index].part(name) for index in having]).row
+        return {"studies": len(having)} | {key: row[key] for key in (*row["intervals"], "length", "intervals")}
 
     def _resample(
         self, counts: np.ndarray, each: dict[str, np.ndarray], predicted: np.ndarray
@@ -133,7 +159,7 @@ class Scorer:
 
     def _signs_of_collapse(self, reports: Sequence[Text], predicted: np.ndarray) -> Scores:
         """What a score does not show. All but `distinct_reports` and `length` are shares of the reports."""
-        flawed = np.array([_flaws(report.tokens, report.cut) for report in reports]) > 0
+        flawed = np.array([_flaws(one.parted or one.tokens, one.cut, bool(one.parted)) for one in reports]) > 0
         pairs = zip(reports, self.references, strict=True)
         misplaced = np.array([unsupported_places(report.text, reference.text) for report, reference in pairs]) > 0
         abnormal = self.true[:, :SUPPORT_DEVICES].any(1)  # a tube is no disease, as in CheXpert's No Finding

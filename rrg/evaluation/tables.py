@@ -1,10 +1,10 @@
 """An evaluation's results as tables, for the terminal and the page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rrg.evaluation.results import Results
-from rrg.evaluation.scoring import Scores
+from rrg.evaluation.scoring import PARTS, Scores
 from rrg.evaluation.steering import Weights, corners, far_apart, preference_matrix
 
 TITLES = {
@@ -58,8 +58,10 @@ def conditions(results: Results) -> str:
     split = "" if results.get("split", "all") == "all" else f"{results['split']} "
     data = f" of {results['data']}" if "data" in results else ""
     skipped = f" ({results['skipped']:,} more skipped as unreadable)" if results.get("skipped") else ""
+    share = results.get("with_indication")
+    indications = "" if share is None else f", {share:.0%} with an indication that the model reads"
     return (
-        f"{results['studies']:,} {split}studies{data}{skipped}; "
+        f"{results['studies']:,} {split}studies{data}{skipped}{indications}; "
         f"protocol {results['protocol']}, cleaning {results['cleaning']}; "
         f"labeler {results['labeler']}, uncertain as {results['uncertain']}; "
         "F1 example-based over 14 observations, abnormal F1 micro over 13"
@@ -73,7 +75,7 @@ def run_tables(results: Results) -> list[Table]:
         rows += _labelled("as exported (protocol full) at ", results["as_exported"]["grid"])
     rows += [(f"fixed report for {title(row['built_for'])}", row) for row in controls["fixed_reports"]]
     tables = [
-        _scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
+        *_scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
         _signs(objectives, rows),
         _steering(results["steering"]),
         _leads("Lead over the blind controls", results["comparisons"]),
@@ -90,7 +92,7 @@ def seed_tables(results: Results) -> list[Table]:
     controls, objectives = results["controls"], ", ".join(results["objectives"])
     rows = _labelled("", results["grid"]) + _labelled("MLE checkpoint at ", controls.get("mle_grid"))
     tables = [
-        _scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
+        *_scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
         _signs(objectives, rows),
         _steering(results["steering"]),
         _overview(results),
@@ -101,7 +103,7 @@ def seed_tables(results: Results) -> list[Table]:
 def file_tables(results: Results) -> list[Table]:
     if "grid" in results:
         rows = [(row["preference"], row) for row in results["grid"]]
-        return [_scores("Preference", rows), _signs("Preference", rows)]
+        return [*_scores("Preference", rows), _signs("Preference", rows)]
     tables = _one_file(results)
     return [*tables, _leads("Lead over other files", results["paired"])] if results["paired"] else tables
 
@@ -120,6 +122,7 @@ def _one_file(row: Scores) -> list[Table]:
     ]
     return [
         Table("Scores", ["Score", "Value", "95% interval"], scores),
+        *_parts("", [("predictions", row)]),
         Table("Clinical scores", ["", *map(title, parts), "Support"], averages + observations),
         _signs("", [("predictions", row)]),
     ]
@@ -133,10 +136,22 @@ def _labelled(prefix: str, grid: Sequence[Scores] | None) -> list[tuple[str, Sco
     return [(prefix + weights(row["preference"]), row) for row in grid or ()]
 
 
-def _scores(corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:
+def _scores(corner: str, rows: Sequence[tuple[str, Scores]]) -> list[Table]:
+    return [_score_table("Scores", corner, rows), *_parts(corner, rows)]
+
+
+def _parts(corner: str, rows: Sequence[tuple[str, Scores]]) -> Iterator[Table]:
+    for name in PARTS:
+        if having := [(label, row["parts"][name]) for label, row in rows if name in (row.get("parts") or {})]:
+            yield _score_table(
+                f"Scores of the {name}, on {_cell(having[0][1]['studies'], ',.0f')} studies", corner, having
+            )
+
+
+def _score_table(heading: str, corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:
     names = _score_names(rows[0][1])
     cells = [[label, *(_cell(row[name]) for name in names)] for label, row in rows]
-    return Table("Scores", [corner, *map(title, names)], cells)
+    return Table(heading, [corner, *map(title, names)], cells)
 
 
 def _signs(corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:

@@ -8,9 +8,8 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT
 from PIL import Image
-from tiny import python
+from tiny import ROOT, python
 
 import evaluate
 from mpo import MPO, Config, VisualExtractor
@@ -21,7 +20,8 @@ from rrg.evaluation import checkpoint, controls, drafts, plot
 from rrg.files import sha256
 from rrg.images import Preprocessing
 from rrg.metrics.observations import OBSERVATIONS
-from rrg.text import CLEANING, Vocabulary, tokenize
+from rrg.search import Hypothesis
+from rrg.text import CLEANING, SEPARATOR, Vocabulary, tokenize
 
 DRAW = plot.pareto_png
 
@@ -61,11 +61,11 @@ def cli(capsys):
     log.handlers, log.propagate = handlers, propagate
 
 
-def make_run(data, name="run", objectives=("bleu1", "f1"), **config):
+def make_run(data, name="run", objectives=("bleu1", "f1"), more_words=(), **config):
     """Both stages of a random model, whose RL checkpoint reacts to the preference."""
     torch.manual_seed(0)
     training = json.loads((data / "annotation.json").read_text())["train"]
-    words = tuple(Vocabulary.build((tokenize(study["report"]) for study in training), 1).tokens)
+    words = (*Vocabulary.build((tokenize(study["report"]) for study in training), 1).tokens, *more_words)
     small = {"backbone": "resnet10", "preprocessing": Preprocessing(32), "width": 16, "layers": 1, "max_length": 8}
     settings = {"dataset": "synthetic", "data": str(data), "sections": "findings", "labeler": "rules"}
     model = MPO(Config(words, objectives, modulation=True, **small | config)).eval()
@@ -265,6 +265,64 @@ def test_shuffling_the_reports_equals_shuffling_the_images(data, cli, monkeypatc
 
     edit_annotation(data, swap_images)
     assert cli("--run run --pref 1,1 --json")["grid"] == results["controls"]["shuffled_images"] != results["grid"]
+
+
+@pytest.mark.parametrize("cleaning", ["clinical", "r2gen-iu"])
+def test_shuffled_images_keep_their_studys_indication(data, cli, monkeypatch, cleaning):
+    """In batches of two with unreadable images, so that some studies are alone in theirs."""
+    model = make_run(data, indication=4, cleaning=cleaning)
+    model.extractor.train()(torch.randint(256, (8, 1, 32, 32)))
+    model.encoder.embed[0].weight.data *= 2
+    model.decoder.layers[0].cross_attention.out.weight.data *= 20
+    model.save("run/rl/best.safetensors")
+    monkeypatch.setattr(drafts, "IMAGES_AT_ONCE", 2)
+    without = cli("--run run --pref 1,1 --json")
+
+    def indicate(content):
+        for study, word in zip(content["test"], ("heart", "left", "lungs", "", "effusion", "no"), strict=True):
+            study["indication"] = f"{word} " * 4
+
+    studies = edit_annotation(data, indicate)["test"]
+    assert without["grid"] != cli("--run run --pref 1,1 --json")["grid"]
+    (data / "images" / studies[1]["image_path"][0]).write_bytes(b"no image")
+    results = cli("--run run --pref 1,1 --json")
+    assert (without["with_indication"], results["with_indication"], results["studies"]) == (0, 0.8, 5)
+
+    def swap_images(content):
+        del content["test"][1]
+        paths = [study["image_path"] for study in content["test"]]
+        for study, index in zip(content["test"], controls.derangement(5, 0), strict=True):
+            study["image_path"] = paths[index]
+
+    edit_annotation(data, swap_images)
+    swapped = cli("--run run --pref 1,1 --json")
+    assert swapped["grid"] == results["controls"]["shuffled_images"] != results["grid"]
+    if cleaning == "r2gen-iu":
+        assert swapped["as_exported"]["grid"] == results["as_exported"]["controls"]["shuffled_images"]
+
+
+def test_each_part_is_scored_and_scores_the_same_as_files(data, cli, tmp_path, monkeypatch):
+    model = make_run(data, more_words=[SEPARATOR], max_length=12)
+    model.origin["settings"]["sections"] = "both"
+    model.save("run/rl/best.safetensors")
+
+    images = [data / "images" / study["image_path"][0] for study in edit_annotation(data, len)["test"]]
+    rows = [(image, "No effusion.", "The heart is normal." * (n < 4), "test") for n, image in enumerate(images)]
+    write_csv(tmp_path / "site.csv", ("image", "findings", "impression", "split"), rows)
+
+    def write(self, inputs, preferences, *_):
+        ids = self.vocabulary.known(f"no effusion . {SEPARATOR} the lungs is normal .".split())
+        return [[Hypothesis(tuple(ids), -1.0, True)] * len(preferences)] * len(inputs)
+
+    monkeypatch.setattr(MPO, "generate", write)
+    assert "Scores of the impression, on 4 studies" in cli("--run run --data site.csv --pref 1,0 --out out")
+    (row,) = json.loads((tmp_path / "out/results.json").read_text())["grid"]
+    parts = [(part["studies"], round(part["bleu1"], 6)) for part in row["parts"].values()]
+    assert parts == [(6, 1), (4, 0.8)] and row["bleu1"] == pytest.approx((4 * 7 + 2 * 3) / (6 * 8))
+    assert "<b>Impression:</b>" in (tmp_path / "out/index.html").read_text()
+    assert SEPARATOR not in (tmp_path / "out/reports.csv").read_text()
+    again = cli("--predictions out/reports.csv --references out/reports.csv --json")
+    assert all(again[name] == row[name] for name in row.keys() - {"preference"})
 
 
 def test_fixed_reports_never_see_the_evaluated_text(data, cli):

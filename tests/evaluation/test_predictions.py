@@ -152,8 +152,36 @@ def test_a_txt_is_a_table_once_a_column_is_named(aligned):
 
 def test_several_preferences_come_apart(paired):
     both = "id,preference,prediction,reference\n1,a,1a,r1\n2,a,2a,r2\n2,b,'-2b,r2\n1,b,1b,r1\n"
-    found = paired(both, both).by_preference()
-    assert found == {"a": (["1", "2"], ["1a", "2a"], ["r1", "r2"]), "b": (["1", "2"], ["1b", "-2b"], ["r1", "r2"])}
+    pairs = paired(both, both)
+    assert pairs.by_preference() == {"a": [0, 1], "b": [3, 2]}
+    assert (pairs.predictions, pairs.references) == (["1a", "2a", "-2b", "1b"], ["r1", "r2", "r2", "r1"])
+
+
+SECTIONS = {"findings": "No effusion.", "impression": "Normal."}
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "id,report\n1,FINDINGS: No effusion. IMPRESSION: Normal.\n",
+        "id,report\n1,INDICATION: Cough. FINDINGS: No effusion. IMPRESSION: Normal.\n",
+        "id,findings,impression\n1,No effusion,Normal.\n",
+        "id,report,impression,sections\n1,No effusion. Normal.,Normal.,two\n",
+        lines({"id": 1, "report": "No effusion. Normal.", "findings": {"Edema": 0.1}, "sections": SECTIONS}),
+    ],
+)
+def test_the_impression_is_found_however_it_is_marked(paired, file):
+    for (text,) in paired(file, file).texts("clinical-2"):
+        assert [text.part(name).text for name in SECTIONS] == ["no effusion .", "normal ."]
+    assert paired(file, "id,report\n1,No effusion. Normal.\n").texts("clinical-2")[0][0].parted is None
+
+
+def test_equal_texts_keep_their_own_impressions(paired):
+    both = (
+        "id,prediction,reference,prediction_impression,reference_impression\n1,a . b .,c .,b .,c .\n2,a . b .,c .,,\n"
+    )
+    made, true = paired(both, both).texts("none")
+    assert [text.part("impression").text for text in made + true] == ["b .", "", "c .", ""]
 
 
 REFUSED = {
