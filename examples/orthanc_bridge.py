@@ -24,7 +24,8 @@ from rrg import Reporter, UserError
 
 RADIOGRAPHS = {"CR", "DX", "DR", "RG"}
 # Every other warning leaves the study alone, and so does any that a later release adds.
-HARMLESS = {"missing-view", "view-left-out", "synthetic-model", "unsteered-model", "cut-off", "prior-study"}
+HARMLESS = {"missing-view", "view-left-out", "unknown-indication"}
+HARMLESS |= {"synthetic-model", "unsteered-model", "cut-off", "prior-study"}
 POLL_SECONDS, RETRY_SECONDS = 0.2, 30
 
 log = logging.getLogger("bridge")
@@ -51,22 +52,25 @@ class Bridge:
         page = self.orthanc.get_changes({"since": self.position, "limit": 100})
         # Not StableStudy: Orthanc never announces a study that was still arriving when it restarted.
         for change in page["Changes"]:
-            if change["ChangeType"] == "NewInstance" and (series := unless_deleted(self.series_of, change["ID"])):
-                if series["MainDicomTags"].get("Modality") != "SR":
+            if change["ChangeType"] == "NewInstance":
+                series = unless_deleted(self.orthanc.get_instances_id_series, change["ID"])
+                if series and series["MainDicomTags"].get("Modality") != "SR":
                     self.pending.setdefault(series["ParentStudy"], change["Seq"])
         self.position = page["Last"] if page["Last"] >= self.position else 0  # its database has been replaced
         for study, change in list(self.pending.items()):
             if self.retry_at.get(study, 0) <= time.monotonic():
                 self.attempt(study, change)
-        if (done := min(self.pending.values(), default=self.position + 1) - 1) != self.saved:
+        self.save()
+        return page["Done"]
+
+    def save(self) -> None:
+        """Note the last change up to which nothing is pending, where a restart will go on."""
+        done = min(self.pending.values(), default=self.position + 1) - 1
+        if done != self.saved:
             scratch = self.state.with_name(f"{self.state.name}.new")
             scratch.write_text(str(done))
             scratch.replace(self.state)
             self.saved = done
-        return page["Done"]
-
-    def series_of(self, instance: str) -> dict[str, Any]:
-        return self.orthanc.get_instances_id_series(instance)
 
     def attempt(self, study: str, change: int) -> None:
         try:
