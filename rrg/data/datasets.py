@@ -10,8 +10,7 @@ from typing import Any
 from rrg.data import iu, mimic
 from rrg.data.manifests import STUDY_COLUMNS, TABLE_NAME, image_names, image_root, index_manifest, under
 from rrg.data.naming import USUAL, Naming
-from rrg.data.sections import SECTIONS
-from rrg.data.splits import as_recorded, with_doubt
+from rrg.data.splits import as_recorded
 from rrg.data.studies import Dataset, Record, Study, empty_splits, known_split, usable
 from rrg.data.synthetic import MARKER, generate
 from rrg.data.tables import Columns, Row, json_row, read_json
@@ -46,24 +45,10 @@ _WHAT_BELONGS = {
 
 
 def load_dataset(
-    name: str,
-    path: Path,
-    *,
-    views: int,
-    sections: str = "findings",
-    naming: Naming = USUAL,
-    record: Record = _NO_RECORD,
-    needs: Sequence[str] = ("train", "val"),
-    group: str = "",
+    name: str, path: Path, *, views: int, needs: Sequence[str] = ("train", "val"), **reading: Any
 ) -> Dataset:
-    """The usable studies at `path`, each with at most `views` images. What is dropped is logged.
-
-    A run's `record` keeps a seeded split as that run had it. The splits in `needs` must not be empty.
-    `group` names a column of a manifest, which fills `Study.group`.
-    """
-    index = index_dataset(name, path, views=views, sections=sections, naming=naming, record=record, group=group)
-    index = replace(index, record=with_doubt(record, index))
-    return usable(as_recorded(index) if index.seeded and record.marks else index, views, needs)
+    """The usable studies of `index_dataset`, each with at most `views` images. No split in `needs` may be empty."""
+    return usable(index_dataset(name, path, views=views, **reading), views, needs)
 
 
 def index_dataset(
@@ -76,9 +61,10 @@ def index_dataset(
     record: Record = _NO_RECORD,
     group: str = "",
 ) -> Dataset:
-    """Every record in its split, usable or not. This needs no image file."""
-    if sections not in SECTIONS:
-        raise UserError(f"unknown sections {sections!r}; choose from {', '.join(SECTIONS)}")
+    """Every study in its split, usable or not. This needs no image file.
+
+    A run's `record` keeps a seeded split as that run had it. `group` is a manifest's column, which fills `Study.group`.
+    """
     if name == "synthetic" and (not path.exists() or path.is_dir() and not any(path.iterdir())):
         log.info("drawing the synthetic set in %s", path)
         generate(path)
@@ -93,12 +79,15 @@ def index_dataset(
         dataset = _index_annotation(source, annotation, sections, naming)
         naming = replace(naming, image_root="")
     else:
-        return index_manifest(source, sections, naming, group, record.whole_paths)
-    if group:
+        dataset = index_manifest(source, sections, naming, group, record.release_1)
+    if dataset.layout != "manifest" and group:
         raise UserError(f"{source} is not a manifest, so it has no column {group!r}; list its studies in one")
-    if naming != USUAL:
+    if dataset.layout != "manifest" and naming != USUAL:
         log.warning("%s is not a manifest, so the names given for its columns or its image root have no effect", source)
-    return mimic.by_study(dataset) if dataset.equalized and views > 1 else dataset
+    if dataset.equalized and views > 1:
+        dataset = mimic.by_study(dataset)
+    dataset.record = record
+    return as_recorded(dataset) if dataset.seeded and record.marks else dataset
 
 
 def find_source(path: Path, name: str = "custom") -> Path:
@@ -151,10 +140,9 @@ def _index_annotation(path: Path, content: dict[str, Any], sections: str, naming
         if not isinstance(records, list):
             raise UserError(f"{path}: {key!r} must be a list of records")
         for number, record in enumerate(records, start=1):
-            row = json_row(
-                record, _ANNOTATION_COLUMNS, ["id", "report", "image_path"], f"{path}, {key} record {number}"
-            )
-            listed.append((split, row, image_names(row["image_path"], row.where)))
+            where = f"{path}, {key} record {number}"
+            row = json_row(record, _ANNOTATION_COLUMNS, ["id", "report", "image_path"], where)
+            listed.append((split, row, image_names(row["image_path"], where)))
 
     sample = [names[0] for _, _, names in listed[:: 1 + len(listed) // 200] if names]
     places = [os.fspath(Path(image_root(path, naming), place)) for place in ("images", ".", "files", "images/files")]
@@ -165,8 +153,8 @@ def _index_annotation(path: Path, content: dict[str, Any], sections: str, naming
         in_mimic = mimic.IMAGE_PATH.search(names[0]) if names else None
         images = tuple(under(root or places[0], image) for image in names)
         patient = in_mimic["patient"] if in_mimic else row.get("patient", "")
-        indication = row.get("indication", "")
-        dataset.splits[split].append(Study(row["id"], images, row["report"], patient, indication=indication))
+        study = Study(row["id"], images, row["report"], patient, indication=row.get("indication", ""))
+        dataset.splits[split].append(study)
     if root is None and sample and sample[0].startswith("CXR"):
         return iu.with_published_images(dataset)
     return dataset

@@ -7,6 +7,7 @@ import urllib.error
 import urllib.request
 import zlib
 from collections.abc import Iterator
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from tqdm import tqdm
@@ -21,7 +22,7 @@ IU_IMAGES = "NLMCXR_png.tgz"
 
 MAX_ARCHIVE_BYTES = 16 * 2**30  # packed or unpacked; IU's images take under 2 GB
 MAX_ARCHIVE_FILES = 100_000
-ATTEMPTS = 3  # in a row that bring no new byte
+ATTEMPTS = 10
 _CHUNK = 2**16
 
 
@@ -41,16 +42,12 @@ def _fetch(url: str, path: Path) -> None:
         part.touch()
     except OSError as error:
         raise UserError(f"cannot write {part}: {error.strerror}") from error
-    failures = furthest = 0
-    while True:
+    for attempt in range(1, ATTEMPTS + 1):
         try:
             _append(url, part)
             break
         except (OSError, http.client.HTTPException) as error:
-            size = part.stat().st_size
-            failures = 0 if size > furthest else failures + 1
-            furthest = max(furthest, size)
-            if failures == ATTEMPTS:
+            if attempt == ATTEMPTS:
                 raise UserError(
                     f"cannot download {url}: {first_line(error)}; run again to resume, or put the file in {path.parent}"
                 ) from error
@@ -61,33 +58,26 @@ def _fetch(url: str, path: Path) -> None:
 
 
 def _append(url: str, part: Path) -> None:
-    """Add to a partial download whatever the server still has to send."""
+    """Add to a partial download whatever the server still has to send. Unpacking checks the sum of the whole."""
     have = part.stat().st_size
     request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
     try:
         response = urllib.request.urlopen(request, timeout=60)
     except urllib.error.HTTPError as error:
-        if error.code == 416:  # nothing lies past our last byte: the file is whole, or it is another file
-            if error.headers.get("Content-Range") == f"bytes */{have}":
-                return
+        if error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             part.write_bytes(b"")
         raise
-    with response:
-        if response.status != 206:  # the server starts over
-            have = 0
-        elif not response.headers.get("Content-Range", "").startswith(f"bytes {have}-"):
-            part.write_bytes(b"")
-            raise ConnectionError("the server resumed at the wrong place")
-        total = None if response.length is None else have + response.length
-        bar = tqdm(desc=part.stem, total=total, initial=have, unit="B", unit_scale=True, disable=None)
-        with bar, part.open("ab" if have else "wb") as file:
-            while chunk := response.read(_CHUNK):
-                have += len(chunk)
-                if max(have, total or 0) > MAX_ARCHIVE_BYTES:
-                    raise UserError(f"{url} is larger than {MAX_ARCHIVE_BYTES:,} bytes, so it is not the IU archive")
-                file.write(chunk)
-                bar.update(len(chunk))
-    if total is not None and have < total:
+    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server starts over
+        have = 0
+    total = have + (response.length or 0)
+    bar = tqdm(desc=part.stem, total=total, initial=have, unit="B", unit_scale=True, disable=None)
+    with response, bar, part.open("ab" if have else "wb") as file:
+        while chunk := response.read(_CHUNK):
+            have += file.write(chunk)
+            if max(have, total) > MAX_ARCHIVE_BYTES:
+                raise UserError(f"{url} is larger than {MAX_ARCHIVE_BYTES:,} bytes, so it is not the IU archive")
+            bar.update(len(chunk))
+    if have < total:
         raise ConnectionError("the connection closed early")
 
 

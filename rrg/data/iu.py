@@ -28,11 +28,10 @@ class _Images:
     """The image files under a data folder and their views, whichever publisher named them."""
 
     def __init__(self, folder: Path) -> None:
-        self.files = self._find(folder)
+        self.files = _find_images(folder)
         if not self.files and (folder / IU_IMAGES).is_file():
-            unpack(folder / IU_IMAGES)
-            self.files = self._find(folder)
-        self.folder = Path(next(iter(self.files.values()))).parent if self.files else folder / "images"
+            self.files = _find_images(unpack(folder / IU_IMAGES).parent)
+        self.folder = Path(next(reversed(self.files.values()))).parent if self.files else folder / "images"
 
         self.views: dict[str, str] = {}
         self.listed: dict[str, list[str]] = defaultdict(list)
@@ -42,27 +41,20 @@ class _Images:
                 self.views[_image_key(row["filename"])] = row["projection"]
                 self.listed[_study_id(row["uid"], row.where)].append(row["filename"])
         if not self.views:
-            log.warning(
-                "NLM does not say which image is frontal, so the first by name is taken; "
-                "put Kaggle's %s in %s to be sure",
-                KAGGLE_VIEWS,
-                folder,
-            )
-
-    @staticmethod
-    def _find(folder: Path) -> dict[str, str]:
-        files: dict[str, str] = {}
-        for place in _IMAGE_FOLDERS:
-            for file in sorted(folder.glob(f"{place}/*.png")):
-                if _IMAGE_NAME.fullmatch(file.name):
-                    files.setdefault(_image_key(file.name), str(file))
-        return files
+            advice = f"put Kaggle's {KAGGLE_VIEWS} in {folder} to be sure"
+            log.warning("NLM does not say which image is frontal, so the first by name is taken; %s", advice)
 
     def locate(self, names: Iterable[str]) -> tuple[str, ...]:
         """Paths, frontal first. An absent file gets the path where it belongs, to be reported later."""
         keyed = {_image_key(name): name for name in sorted(names)}
         paths = {key: self.files.get(key) or str(self.folder / name) for key, name in keyed.items()}
         return frontal_first([(path, self.views.get(key, "")) for key, path in paths.items()])
+
+
+def _find_images(folder: Path) -> dict[str, str]:
+    """Paths by key. Of two copies, that in the earlier of _IMAGE_FOLDERS is taken."""
+    files = [file for place in _IMAGE_FOLDERS for file in sorted(folder.glob(f"{place}/*.png"))]
+    return {_image_key(file.name): str(file) for file in reversed(files) if _IMAGE_NAME.fullmatch(file.name)}
 
 
 def _image_key(name: str) -> str:

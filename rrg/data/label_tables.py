@@ -3,20 +3,20 @@
 import math
 import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from rrg.checks import refusal
 from rrg.data.manifests import REPORT_COLUMNS, image_root, listed_images, manifest_columns, under
 from rrg.data.naming import USUAL, Naming
-from rrg.data.splits import image_mark
-from rrg.data.studies import Dataset, Study, first_few, patient_names, split_name
+from rrg.data.splits import all_marks, marks_of
+from rrg.data.studies import MISSING, Dataset, Dropped, Study, split_name
 from rrg.data.tables import Columns, Row, plain_name, read_rows, read_text
 from rrg.errors import UserError, log
 from rrg.metrics.observations import NO_FINDING, OBSERVATIONS, SUPPORT_DEVICES
@@ -44,48 +44,43 @@ _VALUES = {
 }
 _CHEXPERT_PATH = re.compile(r"(?:^|/)(?P<split>train|valid|val|test)/(?P<file>patient\d+/study\d+/[^/]+)$")
 _NIH_FOLDERS = ("images", "images_*", "images_*/images")
-_MISSING = "image file missing"
 
 
-@dataclass(slots=True)
-class _Image:
-    study: Study
+class _Image(NamedTuple):
+    study: Study  # of one image
     labels: np.ndarray
-    listed: Listed
     trains: bool  # by the table's own split
+    wrong_kind: str | None  # why its view or modality does not serve
 
 
 def load_labels(path: Path, dataset: Dataset, naming: Naming = USUAL) -> tuple[list[Study], np.ndarray]:
     """The images that may be trained on beside `dataset`, and their labels as float32 [N, 13], NaN where unknown."""
     images = list(_read(path, naming))
-    held_out = _held_out(images, dataset)
-    own_paths = {_resolved(image): image for study in dataset.splits["train"] for image in study.images}
-    kept: dict[str, _Image] = {}
-    dropped: dict[str, list[str]] = defaultdict(list)
-    for image in images:
-        place = image.listed.path
-        if place in kept and not np.array_equal(kept[place].labels, image.labels, equal_nan=True):
-            raise UserError(f"{path} gives {image.study.id} two different sets of labels; keep one row for it")
-        if reason := "listed twice" if place in kept else _fault(image) or held_out(image):
+    kept: dict[str, _Image] = {}  # by resolved path
+    dropped = Dropped()
+    for image, held_out in zip(images, _held_out(images, dataset), strict=True):
+        if reason := _fault(image) or held_out:
             dropped[reason].append(image.study.id)
-        else:
-            kept[place] = image
+        elif (first := kept.setdefault(os.path.realpath(image.study.images[0]), image)) is not image:
+            if not np.array_equal(first.labels, image.labels, equal_nan=True):
+                raise UserError(f"{path} gives {image.study.id} two different sets of labels; keep one row for it")
+            dropped["listed twice"].append(image.study.id)
 
     if not kept:
-        causes = "".join(f"; {len(names):,} dropped, {reason}: {names[0]}" for reason, names in dropped.items())
-        raise UserError(f"{path} has no image to train on{causes}")
+        raise UserError(f"{path} has no image to train on{dropped.causes()}")
     log.info("%s: kept %s of %s labelled images", path, f"{len(kept):,}", f"{len(images):,}")
-    for reason, names in dropped.items():
-        say = log.warning if reason == _MISSING else log.info
-        say("dropped %s, %s: %s", f"{len(names):,}", reason, first_few(names))
+    dropped.announce(expected=dropped.keys() - {MISSING})
     labels = np.stack([image.labels for image in kept.values()])
     _describe(path, labels)
+    own_paths = {os.path.realpath(image): image for study in dataset.splits["train"] for image in study.images}
     return [replace(image.study, images=(own_paths.get(place, place),)) for place, image in kept.items()], labels
 
 
 def _read(path: Path, naming: Naming) -> Iterator[_Image]:
     columns = {name: headers for name, headers in manifest_columns(naming).items() if name not in REPORT_COLUMNS}
-    locate, tested = _locator(Path(image_root(path, naming))), _nih_test_images(path)
+    locate = _locator(Path(image_root(path, naming)))
+    test_list = path.with_name("test_list.txt")  # NIH gives its split in a file of its own
+    tested = set(read_text(test_list).split()) if test_list.is_file() else set()
     for number, row in enumerate(read_rows(path, {**columns, **_LABEL_COLUMNS}, required=["image"])):
         if number == 0:
             _check_columns(path, row)
@@ -93,10 +88,8 @@ def _read(path: Path, naming: Naming) -> Iterator[_Image]:
             in_chexpert = _CHEXPERT_PATH.search(listed.path)
             split = row.get("split", in_chexpert["split"] if in_chexpert else "train")
             trains = split_name(split, row.where) == "train" and listed.path not in tested
-            place = locate(listed.path)
-            # The path as listed holds the patient, wherever a link leads.
-            study = Study(listed.path, (listed.path,), "", row.get("patient", ""))
-            yield _Image(study, _labels(row, bool(in_chexpert)), replace(listed, path=place), trains)
+            study = Study(listed.path, (locate(listed.path),), "", row.get("patient", ""))
+            yield _Image(study, _labels(row, bool(in_chexpert)), trains, _wrong_kind(listed.view, listed.modality))
 
 
 def _check_columns(path: Path, row: Row) -> None:
@@ -146,18 +139,11 @@ def _spelled(cell: str) -> str:
         return cell.lower()
 
 
-def _nih_test_images(table: Path) -> set[str]:
-    """NIH gives its split in a file of its own."""
-    names = table.with_name("test_list.txt")
-    return set(read_text(names).split()) if names.is_file() else set()
-
-
 def _locator(root: Path) -> Callable[[str], str]:
-    """From a name in the table to its file's resolved path, in the folders that the downloads unpack to."""
+    """From a name in the table to its file's path, in the folders that the downloads unpack to."""
     nih = [str(folder) for pattern in _NIH_FOLDERS for folder in sorted(root.glob(f"{pattern}/"))]
-    batches = [
-        str(folder) for base in (root, root.resolve().parent) for folder in sorted(base.glob("CheXpert* batch*/"))
-    ]
+    beside = (root, root.resolve().parent)
+    batches = [str(folder) for place in beside for folder in sorted(place.glob("CheXpert* batch*/"))]
     base = str(root)
 
     def locate(name: str) -> str:
@@ -166,21 +152,17 @@ def _locator(root: Path) -> Callable[[str], str]:
             places += [under(folder, match["file"]) for folder in (under(base, match["split"]), *batches)]
         elif "/" not in name:
             places += [under(folder, name) for folder in nih]
-        return _resolved(next(filter(os.path.isfile, places), places[0]))
+        return next(filter(os.path.isfile, places), places[0])
 
     return locate
 
 
-def _resolved(path: str) -> str:
-    return os.path.realpath(path) if "\0" not in path else path
-
-
 def _fault(image: _Image) -> str | None:
-    if not os.path.isfile(image.listed.path):  # noqa: PTH113
-        return _MISSING
+    if not all(map(os.path.isfile, image.study.images)):
+        return MISSING
     if np.isnan(image.labels).all():
         return "no label known"
-    return _wrong_kind(image.listed.view, image.listed.modality)
+    return image.wrong_kind
 
 
 @lru_cache(maxsize=256)
@@ -191,30 +173,19 @@ def _wrong_kind(view: str, modality: str) -> str | None:
     return "a lateral view" if is_lateral(header) else None
 
 
-def _held_out(images: list[_Image], dataset: Dataset) -> Callable[[_Image], str | None]:
-    """Gives the reason why an image must not train. A patient is held out with any one of their images."""
-    studies = [*dataset.indexed["val"], *dataset.indexed["test"], *dataset.splits["val"], *dataset.splits["test"]]
-    files = {path for study in studies for path in study.images}
-    files |= {image.listed.path for image in images if not image.trains}
-    sizes, marks = set(map(_size, files)), set(map(image_mark, files)) - {None}
-    # The same file has the same content, so this covers every other path to it too. Few sizes agree, so few are read.
-    places = {image.listed.path for image in images}
-    copies = {place for place in places if _size(place) in sizes and image_mark(place) in marks}
-    studies += [image.study for image in images if not image.trains or image.listed.path in copies]
-    patients = set(chain.from_iterable(map(patient_names, studies)))
-
-    def reason(image: _Image) -> str | None:
+def _held_out(images: list[_Image], dataset: Dataset) -> Iterator[str | None]:
+    """For each image, why it must not train. A patient is held out with any one of their images."""
+    found = marks_of([image.study for image in images])
+    held = all_marks(marks_of([*dataset.indexed["val"], *dataset.indexed["test"]]))
+    held |= all_marks(marks for image, marks in zip(images, found, strict=True) if not image.trains)
+    patients = held | all_marks(marks for marks in found if held.intersection(marks.images))
+    for image, marks in zip(images, found, strict=True):
         if not image.trains:
-            return "not in the table's train split"
-        if image.listed.path in copies:
-            return "an image of a validation or test split"
-        return "a patient of a validation or test split" if patient_names(image.study) & patients else None
-
-    return reason
-
-
-def _size(path: str) -> int:
-    return os.path.getsize(path) if os.path.isfile(path) else -1  # noqa: PTH113, PTH202
+            yield "not in the table's train split"
+        elif patients.intersection(chain(*marks)):
+            yield "an image or a patient of a validation or test split"
+        else:
+            yield None
 
 
 def _describe(path: Path, labels: np.ndarray) -> None:

@@ -4,16 +4,16 @@ import ast
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain, repeat
+from itertools import chain, product, repeat
 from pathlib import Path
 from typing import Any
 
 from rrg.data.naming import USUAL, Naming
 from rrg.data.sections import Chosen, parse, select
-from rrg.data.studies import Dataset, Study, empty_splits, seeded_split, split_name
+from rrg.data.studies import Dataset, Study, empty_splits, person, seeded_split, split_name
 from rrg.data.tables import Columns, MissingColumn, Row, plain_name, read_rows
 from rrg.errors import UserError, log
 from rrg.header import Header, Projection, projection
@@ -43,8 +43,21 @@ REPORT_COLUMNS: Columns = {"report": ("report_text", "text", "reference"), "find
 TABLE_NAME = re.compile(r"[^.].*\.(?:csv|tsv|json|jsonl|ndjson)(?:\.gz)?", re.IGNORECASE)
 _OTHER_TABLES = (".txt", ".txt.gz", ".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _IMAGE_SEPARATOR = re.compile(r"[;|\n]|(?:(?<=\.(?:png|jpg|dcm|tif))|(?<=\.(?:jpeg|tiff))),", re.IGNORECASE)
+_IDS = ("study_id", "patient")
 _ROUNDED = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d+")
 ID_HEADER = re.compile(r"(?:study|exam|examination|case|acc|accession|order|report)(?:id|no|nr|num|number|key)?")
+# Headers that are not read, but may be meant as one of these columns.
+_NEAR_HEADERS = {
+    "study_id": (ID_HEADER, "is the study's id, pass --id-column"),
+    "patient": (re.compile(r"(?:pat|patient|person)(?:id|no|nr|num|number|key)|pid"), "is the patient, rename it so"),
+    "split": (re.compile(r"\w+split|split\w+|fold|phase|is(?:train|test)\w*|traintest"), "is the split, rename it so"),
+}
+_NO_TEXT = re.compile(
+    r"""[-+\d.,]*\d | [-A-Z\d_/]*\d\d     # a number or a code
+    | \S+\.(?:txt|pdf|docx?|rtf|xml)      # a file
+    | [\[{]\s*["'{].*[\]}]                # a list or an object""",
+    re.VERBOSE | re.DOTALL,
+)
 
 
 def is_manifest(path: Path) -> bool:
@@ -71,30 +84,33 @@ def image_root(table: Path, naming: Naming) -> str:
 
 
 def read_image_manifest(path: Path, naming: Naming = USUAL) -> Iterator[Study]:
-    """The studies of a manifest, for inference. Reports are optional and whole, and no file is looked for."""
+    """The studies of a manifest, for inference. Reports are optional, and no file is looked for."""
     entries = _read_entries(path, naming)
     if empty := next((entry for entry in entries if not entry.images), None):
         raise UserError(f"{empty.row.where} names no image; fill in or delete that row")
-    return (entry.study(Chosen(whole_report(entry.row), indication=_indication(entry.row))) for entry in entries)
+    return (entry.study("both") for entry in entries)
 
 
-def index_manifest(path: Path, sections: str, naming: Naming, group: str, whole_paths: bool) -> Dataset:
-    """`whole_paths` gives release 1's split, where a study with no id went by the whole path of its image."""
+def index_manifest(path: Path, sections: str, naming: Naming, group: str, release_1: bool) -> Dataset:
     entries = _read_entries(path, naming, group)
-    columns = {column for entry in entries for column in entry.row}
+    rows = [entry.row for entry in entries]
+    columns = set(chain.from_iterable(rows))
     if not columns & REPORT_COLUMNS.keys():
         raise UserError(f"{path} has no column named report (or findings, impression); name it with --report-column")
-    studies = [entry.study(chosen_report(entry.row, sections)) for entry in entries]
-    if "split" not in columns:
-        unit = "patient" if "patient" in columns else "study (add a patient column to keep each patient in one split)"
-        log.info("%s has no split column, so it gets a seeded 7:1:2 split by %s", path, unit)
-        paths = [entry.id for entry in entries if entry.images and not entry.row.get("study_id")]
-        folder, slash, _ = os.path.commonprefix(paths).rpartition("/")
-        return Dataset(seeded_split(studies, "" if whole_paths else folder + slash), "manifest", path, seeded=True)
-    splits = empty_splits()
-    for entry, study in zip(entries, studies, strict=True):
-        splits[split_name(entry.row.get("split", ""), entry.row.where)].append(study)
-    return Dataset(splits, "manifest", path)
+    _point_out(path, rows[0], "patient", "split")
+    studies = [entry.study(sections) for entry in entries]
+    require_text(path, [study.report for study in studies], "--report-column")
+    if "split" in columns:
+        splits = empty_splits()
+        for row, study in zip(rows, studies, strict=True):
+            splits[split_name(row.get("split", ""), row.where)].append(study)
+        return Dataset(splits, "manifest", path)
+    unit = "patient" if "patient" in columns else "study (add a patient column to keep each patient in one split)"
+    log.info("%s has no split column, so it gets a seeded 7:1:2 split by %s", path, unit)
+    paths = [entry.id for entry in entries if entry.images and not entry.row.get("study_id")]
+    folder, slash, _ = os.path.commonprefix(paths).rpartition("/")
+    people = map(_person_of_release_1, entries) if release_1 else (person(study, folder + slash) for study in studies)
+    return Dataset(seeded_split(studies, list(people)), "manifest", path, seeded=True)
 
 
 @dataclass(slots=True)
@@ -106,11 +122,18 @@ class _Entry:
     images: dict[str, Listed] = field(default_factory=dict)  # by path
     groups: dict[str, str] = field(default_factory=dict)  # by path too, as a study's views and scanners may differ
 
-    def study(self, text: Chosen) -> Study:
+    def study(self, sections: str) -> Study:
         paths = frontal_first([(image.path, image.view) for image in self.images.values()])
         group = next((self.groups[path] for path in paths if self.groups[path]), "")
         listed = tuple(self.images[path] for path in paths)
+        text = chosen_report({column: unescaped(cell) for column, cell in self.row.items()}, sections)
         return Study(self.id, paths, patient=self.row.get("patient", ""), listed=listed, group=group, **text._asdict())
+
+
+def _person_of_release_1(entry: _Entry) -> str:
+    patient = entry.row.get("patient") or entry.row.written("patient")
+    kind, name = ("patient", patient) if patient else ("study", entry.id)
+    return f"{kind} {name.lstrip('0').lower()}"
 
 
 def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
@@ -122,32 +145,50 @@ def _read_entries(path: Path, naming: Naming, group: str = "") -> list[_Entry]:
         raise UserError(f"{error} (see --image-column, --report-column and --id-column)") from error
     if not rows:
         raise UserError(f"{path} lists no study; add rows under its header")
-    if "study_id" not in rows[0]:
-        for header in rows[0].unread():
-            if ID_HEADER.fullmatch(plain_name(header)):
-                log.warning("%s: each row is taken as a study; if %r is the study's id, pass --id-column", path, header)
+    _point_out(path, rows[0], "study_id")
+    if blank := next((row for row in rows if row.get("study_id") == ""), None):
+        log.warning("%s has no id; each such row is taken as a study of its own", blank.where)
+    if row := next((row for row in rows if any(_ROUNDED.fullmatch(row.get(name, "")) for name in _IDS)), None):
+        log.warning("%s: a spreadsheet has rounded an id; export that column again as text", row.where)
 
     entries: dict[str, _Entry] = {}
     for row in rows:
         name = study_id(row) or row.where
         if name in entries and _ROUNDED.fullmatch(name):
-            raise UserError(
-                f"{row.where}: a spreadsheet has rounded the id to {name}; export that column again as text"
-            )
+            raise UserError(f"{row.where}: a spreadsheet has rounded the id to {name}; export that column as text")
         entry = entries.setdefault(name, _Entry(name, row))
-        for column in ("report", "findings", "impression", "patient", "split"):
-            first, this = entry.row.get(column), row.get(column)
-            if first and this and first != this:
+        for column in filter(row.get, (*REPORT_COLUMNS, "patient", "split", "indication")):
+            if not entry.row.get(column):
+                entry.row[column] = row[column]
+            elif entry.row[column] != row[column] and column != "indication":
                 raise UserError(f"{row.where} gives study {name!r} a second, different {column}; give it its own id")
-            if this:
-                entry.row[column] = this
-        if row.get("indication") and not entry.row.get("indication"):
-            entry.row["indication"] = row["indication"]
         for image in listed_images(row):
             place = under(root, image.path)
             entry.images.setdefault(place, Listed(place, image.view, image.modality))
             entry.groups.setdefault(place, row.get("group", ""))
     return list(entries.values())
+
+
+def _point_out(path: Path, row: Row, *columns: str) -> None:
+    for column, header in product(columns, row.unread()):
+        pattern, advice = _NEAR_HEADERS[column]
+        if column not in row and pattern.fullmatch(plain_name(header)):
+            log.warning("%s has no column named %s; if %r %s", path, column, header, advice)
+
+
+def unescaped(report: str) -> str:
+    """Databases write a line break within a text as a backslash and a letter."""
+    return report.replace("\\r\\n", "\n").replace("\\n", "\n")
+
+
+def require_text(path: Path, reports: Sequence[str], flag: str) -> None:
+    """A column may be named like reports, and hold their numbers or files."""
+    others = list(filter(_NO_TEXT.fullmatch, reports))
+    if len(others) > sum(map(bool, reports)) / 2:
+        raise UserError(
+            f"{path} has numbers, file names or lists for reports, such as {others[0][:40]!r}; "
+            f"give each report as one text, or name another column with {flag}"
+        )
 
 
 def listed_images(row: Row) -> list[Listed]:
@@ -196,16 +237,16 @@ def _indication(cells: dict[str, str]) -> str:
 
 
 def image_names(cell: str, where: str) -> list[str]:
-    """The paths in a cell: one, several with ; or | between them, or a list as JSON or pandas writes it."""
+    """The paths in a cell: one, several with ; or | between them, or a list as JSON, pandas or numpy writes it."""
     names: Any = _IMAGE_SEPARATOR.split(cell)
-    if cell.startswith("[") and cell.endswith("]"):
+    if re.fullmatch(r"\[.*\]|\('.*\)", cell, re.DOTALL):
         try:
-            names = ast.literal_eval(cell) if cell.startswith("['") else json.loads(cell)
+            names = list(ast.literal_eval(re.sub(r"'\s+'", "', '", cell))) if cell[1] == "'" else json.loads(cell)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             names = None
         if not isinstance(names, list) or not all(name is None or isinstance(name, str) for name in names):
             raise UserError(f'{where}: cannot read the images {cell[:60]!r}; write them as ["a.png", "b.png"]')
-    return [name.strip().replace("\\", "/") for name in names if name and name.strip()]
+    return [name.strip().strip('"').replace("\\", "/") for name in names if name and name.strip()]
 
 
 def under(folder: str, name: str) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import click
@@ -29,6 +29,9 @@ class Naming:
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Naming":
         return cls(**{name: settings.get(name) or "" for name in HELP})
+
+    def given(self) -> dict[str, str]:
+        return {flag: name for flag, name in asdict(self).items() if name}
 
 
 USUAL = Naming()

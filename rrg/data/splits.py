@@ -7,36 +7,46 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import NamedTuple
 
-from rrg.data.studies import SPLITS, Dataset, Record, Study, empty_splits, first_few, patient_names, person
+from rrg.data.studies import SPLITS, Dataset, Record, Study, bare, empty_splits, first_few, patient_names, person
 from rrg.errors import UserError
 from rrg.files import read_versioned_json, write_json
 
 RECORD_FILE = "split.json"
 RECORD_FORMAT = 1
 _SAMPLE_BYTES = 4096
+_SHORT_ID = re.compile(r"[a-z]?\d{1,5}")
 _READERS = 16  # on a network disk the time goes into waiting
+# For each kind of mark, what a study that has it shares with the training data, and what follows.
+_SHARED = {
+    "images": ("an image", "that inflates scores"),
+    "id_and_report": ("the id and the report of a study", "if they are the same studies, that inflates scores"),
+    "patient": ("the id of a patient", "if they are the same people, that inflates scores"),
+    "short_patient": ("the short id of a patient", "not counted as overlap, as any hospital may number patients so"),
+}
 
 
-class _Marks(NamedTuple):
+class Marks(NamedTuple):
     """What a study is recognised by, the surest first. An id alone recurs in every hospital, and so does a report."""
 
     images: list[str]
     id_and_report: list[str]
     patient: list[str]
+    short_patient: list[str]  # an id such as 17 or P17, which any hospital may have given
 
 
 def _mark(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def image_mark(path: str) -> str | None:
+def _image_mark(path: str) -> str | None:
     """A hash of a file's size, start, middle and end, which is enough to tell radiographs apart."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
@@ -54,21 +64,26 @@ def _letters(study: Study) -> str:
     return re.sub(r"\W+", "", study.report).lower()
 
 
-def _marks_of(study: Study) -> _Marks:
-    return _Marks(
-        [mark for mark in map(image_mark, study.images) if mark],
-        [_mark(f"study {study.id.lstrip('0')} {_letters(study)}")] if study.report else [],
-        [_mark(f"patient {name}") for name in patient_names(study)],
+def _marks_of(study: Study) -> Marks:
+    names = patient_names(study)
+    return Marks(
+        [mark for mark in map(_image_mark, study.images) if mark],
+        [_mark(f"study {bare(study.id)} {_letters(study)}")] if study.report else [],
+        [_mark(f"patient {name}") for name in names if not _SHORT_ID.fullmatch(name)],
+        [_mark(f"patient {name}") for name in names if _SHORT_ID.fullmatch(name)],
     )
 
 
-def _marks(studies: Sequence[Study]) -> list[_Marks]:
-    batches = (studies[start : start + 256] for start in range(0, len(studies), 256))
-    with ThreadPoolExecutor(_READERS) as pool:
-        return list(chain.from_iterable(pool.map(lambda batch: list(map(_marks_of, batch)), batches)))
+def marks_of(studies: Sequence[Study]) -> list[Marks]:
+    with ThreadPool(_READERS) as pool:
+        return pool.map(_marks_of, studies)
 
 
-def _digest(studies: Sequence[Study], marks: Sequence[_Marks]) -> str:
+def all_marks(found: Iterable[Marks]) -> set[str]:
+    return {mark for marks in found for kind in marks for mark in kind}
+
+
+def _digest(studies: Sequence[Study], marks: Sequence[Marks]) -> str:
     """Of a split's images and reports, whatever their order, ids and place."""
     each = (_mark(f"{sorted(found.images)} {_letters(study)}") for study, found in zip(studies, marks, strict=True))
     return _mark(" ".join(sorted(each)))
@@ -76,14 +91,13 @@ def _digest(studies: Sequence[Study], marks: Sequence[_Marks]) -> str:
 
 def record_of(dataset: Dataset, also_trained: Sequence[Study] = ()) -> Record:
     """The data set's studies, with those that its record holds of earlier stages."""
-    marks = {split: set(dataset.record.marks.get(split, ())) for split in SPLITS}
-    digests = {}
+    marks, digests = {}, {}
     for split, studies in dataset.splits.items():
-        found = _marks(studies)
+        found = marks_of(studies)
         digests[split] = _digest(studies, found)
-        marks[split].update(*chain.from_iterable(found))
-    marks["train"].update(*chain.from_iterable(_marks(also_trained)))
-    return Record(marks, digests, dataset.record.doubt)
+        marks[split] = all_marks(found) | dataset.record.marks.get(split, set())
+    marks["train"] |= all_marks(marks_of(also_trained))
+    return Record(marks, digests, _doubt(dataset))
 
 
 def save_record(folder: Path, dataset: Dataset, also_trained: Sequence[Study] = ()) -> None:
@@ -103,48 +117,54 @@ def read_record(path: Path) -> Record:
         raise UserError(f"{path} is damaged; copy it again") from error
 
 
-def with_doubt(record: Record, dataset: Dataset) -> Record:
-    """Say what cannot be vouched for, where a run kept no record."""
-    if not record.lost:
-        return record
-    if dataset.seeded:
-        doubt = (
+def _doubt(dataset: Dataset) -> str:
+    """What cannot be vouched for, where a run kept no record."""
+    record = dataset.record
+    if record.lost and dataset.seeded:
+        return (
             f"the run kept no record of its split, which was rebuilt from {dataset.source.name}; if a row, an id or an "
             "image path there has changed since training, held-out studies may be ones that it was trained on"
         )
-    elif not record.same_place:
-        doubt = "the run kept no record of its split and its own data is gone, so it may have trained on these studies"
-    else:
-        return record
-    return replace(record, doubt=doubt)
+    if record.lost and not record.same_place:
+        return "the run kept no record of its split and its own data is gone, so it may have trained on these studies"
+    return record.doubt
+
+
+def _is_known(found: Sequence[Marks], record: Record) -> bool:
+    """Whether any of these studies is in the record. If none is, they may be another hospital's."""
+    studies = {mark for marks in found for mark in marks.images + marks.id_and_report}
+    return any(studies & recorded for recorded in record.marks.values())
 
 
 def as_recorded(dataset: Dataset) -> Dataset:
     """Put the people whom the record knows back in their splits. The others keep their seeded places."""
     placed = [(split, study) for split in SPLITS for study in dataset.splits[split]]
-    people: dict[str, _Marks] = defaultdict(lambda: _Marks([], [], []))
-    for (_, study), found in zip(placed, _marks([study for _, study in placed]), strict=True):
-        for theirs, more in zip(people[person(study)], found, strict=True):
-            theirs.extend(more)
+    found = marks_of([study for _, study in placed])
+    if not _is_known(found, dataset.record):
+        return dataset
+    people = defaultdict(list)
+    for (_, study), marks in zip(placed, found, strict=True):
+        people[person(study)].append(marks)
 
-    def evidence(marks: _Marks, split: str) -> list[bool]:
-        return [not dataset.record.marks[split].isdisjoint(kind) for kind in marks]
+    def evidence(name: str, split: str) -> list[bool]:
+        """For each kind of mark, whether that split had one of this person's."""
+        kinds = zip(*people[name], strict=True)
+        return [not dataset.record.marks[split].isdisjoint(chain(*kind)) for kind in kinds]
 
-    recorded = set().union(*dataset.record.marks.values())
-    if all(recorded.isdisjoint(marks.images + marks.id_and_report) for marks in people.values()):
-        return dataset  # another collection, whose patient numbers mean other people
+    homes = {}
+    for name in people:
+        likeliest = max(SPLITS, key=partial(evidence, name))  # a tie goes to train
+        if any(evidence(name, likeliest)):
+            homes[name] = likeliest
     splits = empty_splits()
     for seeded, study in placed:
-        marks = people[person(study)]
-        likeliest = max(SPLITS, key=lambda split: evidence(marks, split))  # a tie goes to train
-        splits[likeliest if any(evidence(marks, likeliest)) else seeded].append(study)
+        splits[homes.get(person(study), seeded)].append(study)
     return replace(dataset, splits=splits)
 
 
 @dataclass(frozen=True)
 class Overlap:
-    certain: list[str]  # the ids of studies with an image that was trained on
-    possible: list[str]  # of others with the id and report, or the patient id, of a training study
+    studies: list[str]  # the ids of those that share an image, an id and report, or a patient with the training data
     warnings: list[str]
     own: bool  # the studies are those that the run had in this split, wherever they lie now
 
@@ -152,25 +172,20 @@ class Overlap:
 def overlap(dataset: Dataset, split: str) -> Overlap:
     """What a split shares with all that the run was trained on, for a data set from `load_run_dataset`."""
     record, studies = dataset.record, dataset.splits[split]
-    warnings = [record.doubt] if record.doubt else []
+    warnings = [doubt] if (doubt := _doubt(dataset)) else []
     if not record.marks:
-        return Overlap([], [], warnings, own=record.same_place)
+        return Overlap([], warnings, own=record.same_place)
     trained = record.marks["train"] if split != "train" else set()
-    images, reports, patients = [], [], []
-    found = _marks(studies)
+    found = marks_of(studies)
+    shared = defaultdict(list)  # ids, by the surest kind of mark that was trained on
     for study, marks in zip(studies, found, strict=True):
-        if trained.intersection(marks.images):
-            images.append(study.id)
-        elif trained.intersection(marks.id_and_report):
-            reports.append(study.id)
-        elif trained.intersection(marks.patient):
-            patients.append(study.id)
-    for ids, shared, effect in (
-        (images, "an image", "that inflates scores"),
-        (reports, "the id and the report of a study", "if they are the same studies, that inflates scores"),
-        (patients, "the id of a patient", "that inflates scores, unless this is another hospital's numbering"),
-    ):
-        if ids:
-            count = f"{len(ids):,} of {len(studies):,} {split} studies"
-            warnings.append(f"{count} have {shared} that the model was trained on ({first_few(ids)}); {effect}")
-    return Overlap(images, reports + patients, warnings, own=_digest(studies, found) == record.digests.get(split))
+        if kinds := [kind for kind, theirs in marks._asdict().items() if trained.intersection(theirs)]:
+            shared[kinds[0]].append(study.id)
+    if _is_known(found, record) and "short_patient" in shared:
+        shared["patient"] += shared.pop("short_patient")
+    for kind, ids in shared.items():
+        what, effect = _SHARED[kind]
+        count = f"{len(ids):,} of {len(studies):,} {split} studies"
+        warnings.append(f"{count} have {what} that the model was trained on ({first_few(ids)}); {effect}")
+    shared.pop("short_patient", None)
+    return Overlap(list(chain(*shared.values())), warnings, own=_digest(studies, found) == record.digests.get(split))

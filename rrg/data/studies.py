@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, filterfalse
 from pathlib import Path
 
 from rrg.errors import UserError, log
@@ -21,9 +22,10 @@ _SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "development"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_NO_REPORT, _NO_IMAGE, _MISSING = "no report text in the chosen sections", "no image listed", "image file missing"
+MISSING = "image file missing"
+_NO_REPORT, _NO_IMAGE = "no report text in the chosen sections", "no image listed"
 # NIH's 00000211_000.png, CheXpert's patient00211/study1/ and MIMIC's p10000032/s50414267/.
-_PATIENT_IN_PATH = re.compile(r"\b(000\d{5})_\d{3}\.\w+$|\b(patient\d+)/study\d+/|\bp(\d{8})/s\d{8}/")
+_PATIENT_IN_PATH = re.compile(r"\b000\d{5}(?=_\d{3}\.\w+$)|\bpatient\d+(?=/study\d+/)|(?<=\bp)\d{8}(?=/s\d{8}/)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +48,7 @@ class Record:
     digests: Mapping[str, str] = field(default_factory=dict)  # of each split as a whole, of this stage alone
     doubt: str = ""  # a warning, where the split had to be rebuilt
     lost: bool = False  # the run kept no record; then these two hold:
-    whole_paths: bool = False  # it comes from release 1, whose split went by an image's whole path for want of an id
+    release_1: bool = False  # its split went by ids as they were written, and by whole paths for want of them
     same_place: bool = False  # the data lies where the run had it
 
 
@@ -69,6 +71,21 @@ class Dataset:
         return sum(map(len, self.splits.values()))
 
 
+class Dropped(defaultdict[str, list[str]]):
+    """The names of what was left out, by reason."""
+
+    def __init__(self) -> None:
+        super().__init__(list)
+
+    def announce(self, expected: Container[str]) -> None:
+        for reason, names in self.items():
+            say = log.info if reason in expected else log.warning
+            say("dropped %s, %s: %s", f"{len(names):,}", reason, first_few(names))
+
+    def causes(self) -> str:
+        return "".join(f"; {len(names):,} dropped, {reason}: {first_few(names[:1])}" for reason, names in self.items())
+
+
 def known_split(text: str) -> str | None:
     return _SPLIT_NAMES.get(text.strip().lower())
 
@@ -79,58 +96,60 @@ def split_name(text: str, where: str) -> str:
     raise UserError(f"{where}: the split is {text[:40]!r}; write train, val or test")
 
 
-def seeded_split(studies: Sequence[Study], folder: str = "") -> dict[str, list[Study]]:
-    """Split the patients 7:1:2. Ranking them by a hash makes that independent of row order and Python version.
-
-    `folder` is left out of ids that are paths, so that it does not matter where the images lie.
-    """
-    ranked = sorted({person(study, folder) for study in studies}, key=_rank)
+def seeded_split(studies: Sequence[Study], people: Sequence[str] = ()) -> dict[str, list[Study]]:
+    """Split the people 7:1:2. Ranking them by a hash makes that independent of row order and Python version."""
+    people = people or list(map(person, studies))
+    ranked = sorted(set(people), key=_rank)
     val = max(1, round(0.1 * len(ranked))) if len(ranked) > 1 else 0
     test = round(0.2 * len(ranked))
     train = len(ranked) - val - test
-    people = {"train": ranked[:train], "val": ranked[train : train + val], "test": ranked[train + val :]}
-    split_of = {name: split for split in SPLITS for name in people[split]}
+    split_of = dict(zip(ranked, ["train"] * train + ["val"] * val + ["test"] * test, strict=True))
     splits = empty_splits()
-    for study in studies:
-        splits[split_of[person(study, folder)]].append(study)
+    for study, name in zip(studies, people, strict=True):
+        splits[split_of[name]].append(study)
     return splits
 
 
+def _rank(name: str) -> bytes:
+    return hashlib.sha256(f"{SPLIT_SEED}:{name}".encode(errors="replace")).digest()
+
+
+def bare(name: str) -> str:
+    """An id, whatever a spreadsheet or pandas did to it: 007, 7 and 7.0 are one."""
+    return name.removesuffix(".0").lstrip("0")
+
+
 def person(study: Study, folder: str = "") -> str:
-    """A study with no patient stands alone. Case and leading zeros do not count, as spreadsheets lose them."""
+    """A study with no patient stands alone. An id that is a path starts below `folder`, so that the images can move."""
     kind, name = ("patient", study.patient) if study.patient else ("study", study.id.removeprefix(folder))
-    return f"{kind} {name.lstrip('0').lower()}"
+    return f"{kind} {bare(name).lower()}"
 
 
 def patient_names(study: Study) -> set[str]:
     """The patient as the table names them, and as the public collections do in their paths."""
-    found = (_PATIENT_IN_PATH.search(image) for image in study.images)
-    names = {study.patient, *(match[match.lastindex or 0] for match in found if match)} - {""}
+    in_paths = {name for image in study.images for name in _PATIENT_IN_PATH.findall(image)}
+    names = {study.patient, *in_paths, *(f"public {name}" for name in in_paths)} - {""}
     return {re.sub(r"(?<!\d)0+(?=\d)", "", name.lower().removesuffix(".0")) for name in names}
-
-
-def _rank(group: str) -> bytes:
-    return hashlib.sha256(f"{SPLIT_SEED}:{group}".encode(errors="replace")).digest()
 
 
 def usable(index: Dataset, views: int, needs: Sequence[str] = ("train", "val")) -> Dataset:
     """Keep the studies that have a report and the files of their chosen views, and say what was dropped."""
-    _refuse_repeated_ids(index)
+    counts = Counter(study.id for studies in index.splits.values() for study in studies)
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise UserError(f"{index.source} lists an id more than once ({first_few(repeated)}); give each study its own")
     dataset = replace(index, splits=empty_splits(), indexed=index.splits, missing=Counter())
-    dropped: dict[str, list[str]] = defaultdict(list)
-    doubted: dict[str, list[str]] = defaultdict(list)
+    dropped = Dropped()
+    doubted = defaultdict(list)
     for split, studies in index.splits.items():
         for study in studies:
             try:
-                study, warnings = _with_views(study, views)
-                fault = _fault(study)
+                study, warnings = _checked(study, views)
             except UserError as refusal:
-                fault = str(refusal).partition(";")[0], study.id
-            if fault:
-                reason, example = fault
-                dropped[reason].append(example)
-                if reason == _MISSING:
-                    dataset.missing[split] += 1
+                dropped[str(refusal).partition(";")[0]].append(study.id)
+                continue
+            if absent := next(filterfalse(os.path.isfile, study.images), None):
+                dropped[MISSING].append(absent)
+                dataset.missing[split] += 1
                 continue
             dataset.splits[split].append(study)
             for warning in warnings:
@@ -140,12 +159,21 @@ def usable(index: Dataset, views: int, needs: Sequence[str] = ("train", "val")) 
         log.warning("in %s of the studies kept (%s), %s", f"{len(names):,}", first_few(names), warning)
     if foreign := language_warning([study.report for studies in dataset.splits.values() for study in studies]):
         log.warning("%s: %s", index.source, foreign)
-    _warn_of_shared_patients(dataset)
+    train, val, test = ({person(study) for study in dataset.splits[split] if study.patient} for split in SPLITS)
+    if twice := train & val | train & test | val & test:
+        shared = sorted({study.patient for study in chain(*dataset.splits.values()) if person(study) in twice})
+        log.warning("patients in more than one split inflate scores; %d found: %s", len(twice), first_few(shared))
     return dataset
 
 
-def _with_views(study: Study, views: int) -> tuple[Study, Sequence[str]]:
-    """A manifest's study gets the choice and the checks of inference. The published sets are taken as published."""
+def _checked(study: Study, views: int) -> tuple[Study, Sequence[str]]:
+    """The study with its chosen views, and its warnings. Only a manifest's gets the choice and checks of inference."""
+    if not any(map(str.isalnum, study.report)):
+        raise UserError(_NO_REPORT)
+    if len(study.report) > MAX_REPORT_CHARS:
+        raise UserError(f"report longer than {MAX_REPORT_CHARS:,} characters")
+    if not study.images:
+        raise UserError(_NO_IMAGE)
     if not study.listed:
         return (replace(study, images=study.images[:views]) if len(study.images) > views else study), ()
     order, warnings = select(study.listed, views)
@@ -153,10 +181,10 @@ def _with_views(study: Study, views: int) -> tuple[Study, Sequence[str]]:
     return replace(study, images=tuple(image.path for image in chosen), listed=chosen), warnings
 
 
-def _account_for(dataset: Dataset, dropped: dict[str, list[str]], needs: Sequence[str]) -> None:
+def _account_for(dataset: Dataset, dropped: Dropped, needs: Sequence[str]) -> None:
     """Say what was kept and dropped, and stop if too little is left."""
     kept, source = dataset.splits, dataset.source
-    missing = dropped.get(_MISSING, [])
+    missing = dropped.get(MISSING, [])
     if len(missing) > len(dataset):
         raise UserError(
             f"{len(missing):,} of {len(missing) + len(dataset):,} studies in {source} lack their image files, "
@@ -165,39 +193,10 @@ def _account_for(dataset: Dataset, dropped: dict[str, list[str]], needs: Sequenc
     sizes = ", ".join(f"{len(kept[split]):,} {split}" for split in SPLITS)
     total = len(dataset) + sum(map(len, dropped.values()))
     log.info("%s (%s): kept %s of %s studies: %s", source, dataset.layout, f"{len(dataset):,}", f"{total:,}", sizes)
-    for reason, names in dropped.items():
-        say = log.info if reason in (_NO_REPORT, _NO_IMAGE) else log.warning
-        say("dropped %s, %s: %s", f"{len(names):,}", reason, first_few(names))
+    dropped.announce(expected=(_NO_REPORT, _NO_IMAGE))
     for split in needs:
         if not kept[split]:
-            causes = "".join(f"; {len(names):,} dropped, {reason}" for reason, names in dropped.items())
-            raise UserError(f"{source} has no usable {split} study ({sizes}{causes}); add some to that split")
-
-
-def _fault(study: Study) -> tuple[str, str] | None:
-    """Why a study cannot be used, and what to name as the example."""
-    if not any(map(str.isalnum, study.report)):
-        return _NO_REPORT, study.id
-    if len(study.report) > MAX_REPORT_CHARS:
-        return f"report longer than {MAX_REPORT_CHARS:,} characters", study.id
-    if not study.images:
-        return _NO_IMAGE, study.id
-    for image in study.images:
-        if not os.path.isfile(image):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-            return _MISSING, image
-    return None
-
-
-def _refuse_repeated_ids(index: Dataset) -> None:
-    counts = Counter(study.id for studies in index.splits.values() for study in studies)
-    if repeated := [name for name, count in counts.items() if count > 1]:
-        raise UserError(f"{index.source} lists an id more than once ({first_few(repeated)}); give each study its own")
-
-
-def _warn_of_shared_patients(dataset: Dataset) -> None:
-    train, val, test = ({study.patient for study in dataset.splits[split]} - {""} for split in SPLITS)
-    if shared := sorted(train & val | train & test | val & test):
-        log.warning("patients in more than one split inflate scores; %d found: %s", len(shared), first_few(shared))
+            raise UserError(f"{source} has no usable {split} study ({sizes}{dropped.causes()}); add some to that split")
 
 
 def first_few(names: Sequence[str]) -> str:

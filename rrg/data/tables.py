@@ -23,9 +23,12 @@ Columns = Mapping[str, tuple[str, ...] | str]
 
 HEADER_SEARCH_LINES = 30
 _NO_DELIMITER = "\x1f"  # for a table of one column, whose commas are text
-_FORMULA_START = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
 _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _SPREADSHEET_TEXT = re.compile(r"""="(?P<formula>[^"]*)"|'(?P<prefixed>[-=+@].*|\d+)""", re.DOTALL)
+# How databases, R, pandas and spreadsheets write an empty cell.
+_MISSING = {"NULL", "null", "\\N", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>"}
+_JSON_LIST = re.compile(r'\s*\[\s*[{\]"]')
 # Left to choose among all code pages, a detector reads the "5°" of a short Windows file as Arabic.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
@@ -43,6 +46,10 @@ class Row(dict[str, str]):
         """What the file calls a column."""
         return self._headers[self._positions[column]].strip()
 
+    def written(self, column: str) -> str:
+        """A cell as the file has it, even if that is a mark for an empty one."""
+        return self._cells[self._positions[column]].strip() if column in self._positions else ""
+
     def unread(self) -> dict[str, str]:
         """The cells of the file's other columns, by header."""
         others = (position for position in range(len(self._headers)) if position not in self._positions.values())
@@ -57,7 +64,7 @@ def read_text(path: Path) -> str:
     """A whole file, with every kind of line end as a newline."""
     data = _read_bytes(path)
     encoding = chardet.detect(data, max_bytes=MAX_TABLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    not_text = f"{path} is cut short or not a text file; save it as UTF-8 text, or if it is a workbook, save it as CSV"
+    not_text = f"{path} is cut short, in a rare encoding or not a text file; save it as CSV or text, in UTF-8"
     try:
         text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
     except UnicodeError as error:
@@ -65,7 +72,13 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise UserError(not_text)
     if encoding == "Windows-1252":
-        log.warning("%s is not UTF-8; reading it as Windows-1252", path)
+        sign = next(re.finditer(r"[^\0-\x7f]|$", text)).start()
+        log.warning(
+            "%s is not UTF-8 throughout, and is read as Windows-1252: %r; "
+            "if that is garbled, it has another encoding or several, so save it as UTF-8",
+            path,
+            text[max(0, sign - 15) : sign + 15],
+        )
     return text
 
 
@@ -79,19 +92,11 @@ def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_e
     Headers match whatever their case, spacing and punctuation. A JSON list or object comes back as JSON text.
     An empty CSV row is skipped, or with `keep_empty` comes back with no cells.
     """
-    text = read_text(path)
+    text = read_text(path).replace("\ufeff", "").rstrip("\x1a")  # the marks that joining files leaves behind
     if not text.strip():
         raise UserError(f"{path} is empty")
-    if re.match(r"\s*\{ *\n", text):
-        raise UserError(f"{path} is one JSON object; give a list of objects, or one object a line")
-    if re.match(r'\s*\[\s*[{\]"]', text):
-        for number, record in enumerate(_parse_json(text, str(path)), start=1):
-            yield json_row(record, columns, required, f"{path}, record {number}")
-    elif re.match(r"\s*\{", text):
-        for number, line in enumerate(text.split("\n"), start=1):
-            if line.strip():
-                where = f"{path}, line {number}"
-                yield json_row(_parse_json(line.lstrip("\ufeff"), where), columns, required, where)
+    if _JSON_LIST.match(text) or text.lstrip().startswith("{"):
+        yield from (json_row(record, columns, required, where) for where, record in _json_records(path, text))
     else:
         yield from (row for row in _csv_rows(path, text, columns, required) if row or keep_empty)
 
@@ -121,14 +126,11 @@ def plain_name(header: str) -> str:
 
 def tidy(text: str) -> str:
     """Trim, and make plain the no-break spaces that come with text pasted from a browser or a word processor."""
-    return text.replace("\xa0", " ").strip()
+    return text.replace("\xa0", " ").replace("_x000D_", "").strip()  # the latter is a workbook's carriage return
 
 
 def _inert(cell: object) -> object:
-    if isinstance(cell, str) and not _NUMBER.fullmatch(cell):
-        runs = cell.startswith(_FORMULA_START) or cell.lstrip().startswith(_FORMULA_START)
-        return f"'{cell}" if runs else cell
-    return cell
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -162,16 +164,14 @@ def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
     return found
 
 
-def _lacking(columns: Columns, required: Sequence[str], found: Mapping[str, int]) -> str | None:
-    """What is wrong with a header, if anything."""
+def _require(columns: Columns, required: Sequence[str], found: Mapping[str, int], where: object) -> None:
     for name, header in columns.items():
         if isinstance(header, str) and name not in found:
-            return f"has no column named {header!r}; give the name as its header has it"
-    if found and all(name in found for name in required):
-        return None
-    name = next((name for name in required if name not in found), next(iter(columns)))
-    others = f" (or {', '.join(columns[name][:4])})" if columns[name] else ""
-    return f"has no column named {name}{others}; add or rename it"
+            raise MissingColumn(f"{where} has no column named {header!r}; give the name as its header has it")
+    for name in required if found or required else columns:  # some column must be known
+        if name not in found:
+            others = f" (or {', '.join(columns[name][:4])})" if columns[name] else ""
+            raise MissingColumn(f"{where} has no column named {name}{others}; add or rename it")
 
 
 def _find_header(path: Path, head: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -190,8 +190,7 @@ def _find_header(path: Path, head: list[str], columns: Columns, required: Sequen
 
     number, delimiter, header = max(candidates, key=merit)
     found = _positions(header, columns)
-    if fault := _lacking(columns, required, found):
-        raise MissingColumn(f"{path} {fault}")
+    _require(columns, required, found, path)
     names = [plain_name(cell) for cell in header]
     for position in found.values():
         if names.count(names[position]) > 1:
@@ -205,20 +204,26 @@ def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) 
     number, delimiter, header = _find_header(path, head, columns, required)
     positions = _positions(header, columns)
     reader = csv.reader(chain(head[number + 1 :], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    warned = False
     while True:
         where = f"{path}, line {number + reader.line_num + 2}"
         try:
-            cells = next(reader, None)
+            cells = next(reader)
+        except StopIteration:
+            return
         except csv.Error as error:
             if "field limit" in str(error):
                 raise UserError(f"{where}: a cell is too long, or its quotation mark is never closed") from error
             raise UserError(f'{where}: unbalanced quotation marks; write one inside a quoted cell as ""') from error
-        if cells is None:
-            return
-        if cells == header:  # joined files repeat their header
-            continue
+        if cells == header or (len(cells) > 1 and all(cell.startswith("--") for cell in cells)):
+            continue  # joined files repeat their header, and databases underline it
         if any(map(str.strip, cells[len(header) :])):
             raise UserError(f"{where} has more cells than the header; put text that holds {delimiter!r} in quotes")
+        if 0 < len(cells) < len(header) and " " in cells[0].strip() and cells[-1].endswith(".") and not warned:
+            log.warning(
+                "%s is read as a row, but may go on from the row above; put text of several lines in quotes", where
+            )
+            warned = True
         cells += [""] * (len(header) - len(cells))
         yield Row(where, header, cells, positions if any(map(str.strip, cells)) else {})
 
@@ -228,7 +233,26 @@ def _cell(text: str) -> str:
     text = tidy(text)
     if text.startswith(("=", "'")) and (marked := _SPREADSHEET_TEXT.fullmatch(text)):
         return marked["formula"] or marked["prefixed"] or ""
-    return text
+    return "" if text in _MISSING else text
+
+
+def _json_records(path: Path, text: str) -> Iterator[tuple[str, object]]:
+    """Each record of a JSON list or of JSON Lines, after its place."""
+    if _JSON_LIST.match(text):
+        for number, record in enumerate(_parse_json(text, str(path)), start=1):
+            yield f"{path}, record {number}", record
+        return
+    one_object = f'{path} is one JSON object; give a list of objects (orient="records" in pandas), or one a line'
+    if re.match(r"\s*\{ *\n", text):
+        raise UserError(one_object)
+    if "\n" not in text.strip():
+        values = _parse_json(text, f"{path}, line 1").values()
+        if len(values) > 1 and all(isinstance(value, dict | list) for value in values):  # a table by its columns
+            raise UserError(one_object)
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            where = f"{path}, line {number}"
+            yield where, _parse_json(line, where)
 
 
 def json_row(record: object, columns: Columns, required: Sequence[str], where: str) -> Row:
@@ -236,8 +260,7 @@ def json_row(record: object, columns: Columns, required: Sequence[str], where: s
     if not isinstance(record, dict):
         raise UserError(f"{where} must be a JSON object with named fields")
     found = _positions(list(record), columns)
-    if fault := _lacking(columns, required, found):
-        raise MissingColumn(f"{where} {fault}")
+    _require(columns, required, found, where)
     return Row(where, list(record), list(map(_json_cell, record.values())), found)
 
 

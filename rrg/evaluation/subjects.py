@@ -80,7 +80,7 @@ def open_run(run: Path, wanted: Selection, device: str, step: float) -> Subject:
     shared = overlap(dataset, split)
     own = shared.own or (wanted.data is None and wanted.naming == Naming())
     out = evaluation_folder(checkpoint, split if own else other_data_folder(split, dataset.source))
-    trained_on = len(shared.certain) + len(shared.possible)
+    trained_on = len(shared.studies)
     return Subject(drafter, dataset, split, out, settings["labeler"], objectives, shared.warnings, own, trained_on)
 
 

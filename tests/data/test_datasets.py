@@ -77,6 +77,9 @@ REFUSED = {
     "rounded ids": ("m.csv", "id,image,report\n1.2E+15,x/a.png,A.\n1.2E+15,x/b.png,A.\n", "line 3: .* rounded"),
     "study in two splits": ("m.csv", MANIFEST + "a,x/b.png,,test\n", "different split"),
     "images elsewhere": ("m.csv", MANIFEST.replace("x/", "D:\\x\\"), "3 of 3 studies"),
+    "report numbers": ("m.csv", "image,Report #,Report Text\nx/a.png,R-1042,Clear.\n", "'R-1042'.*--report-column"),
+    "report files": ("m.csv", "image,report\nx/a.png,x/a.txt\n", "such as 'x/a.txt'"),
+    "nested reports": ("m.json", [{"image": "x/a.png", "report": {"findings": "Clear."}}], "as one text"),
     "nothing known": ("notes.md", "", "holds no data set"),
 }
 
@@ -122,7 +125,7 @@ def test_a_manifest_is_split_by_patient(saved):
 
 
 def test_a_patient_in_two_splits_is_named(saved, caplog):
-    manifest = MANIFEST.replace("split\n", "split,mrn\n").replace("train", "train,007").replace("test", "test,007")
+    manifest = MANIFEST.replace("split\n", "split,mrn\n").replace("train", "train,007").replace("test", "test,7.0")
     load_dataset("custom", saved("m.csv", manifest), views=1)
     assert "more than one split" in caplog.text and "007" in caplog.text
 
@@ -152,6 +155,9 @@ def test_sections_of_a_manifest(saved, header, cells, expected):
         "images\nf.png;l.png",
         'images\n"f.png, l.png"',
         "images\n\"['f.png', 'l.png']\"",
+        "images\n['f.png' 'l.png']",
+        "images\n\"('f.png', 'l.png')\"",
+        'image,image2,image3\n"""f.png""",l.png,NULL',
         '{"images": ["f.png", "l.png"]}',
         "study_id,image,view\nf.png,l.png,LL\nother,o.png,PA\nf.png,f.png,PA",
     ],
@@ -172,9 +178,35 @@ def test_columns_and_image_root_by_name(saved, tmp_path):
         read_image_manifest(path, Naming("Exam", "PA"))
 
 
-def test_a_likely_id_column_is_pointed_out(saved, caplog):
-    read_image_manifest(saved("m.csv", "Exam No,image\n1,a.png\n"))
-    assert "'Exam No' is the study's id, pass --id-column" in caplog.text
+@pytest.mark.parametrize(
+    ("header", "cell", "warning"),
+    [
+        ("Exam No", "1", "'Exam No' is the study's id, pass --id-column"),
+        ("Patient Number", "1", "'Patient Number' is the patient"),
+        ("Data Split", "test", "'Data Split' is the split"),
+        ("accession", "NULL", "line 2 has no id"),
+        ("mrn", "1.23457E+12", "line 2: a spreadsheet has rounded an id"),
+    ],
+)
+def test_a_doubtful_column_is_pointed_out(saved, caplog, header, cell, warning):
+    index_dataset("custom", saved("m.csv", f"{header},image,report\n{cell},a.png,Clear.\n"), views=1)
+    assert warning in caplog.text
+
+
+@pytest.mark.parametrize("column", ["id", "mrn"])
+def test_the_seeded_split_outlives_a_spreadsheet_and_pandas(saved, column):
+    def split(form):
+        rows = "".join(f"{form.format(number)},{number}.png,F {number}.\n" for number in range(1, 30))
+        index = index_dataset("custom", saved("m.csv", f"{column},image,report\n{rows}"), views=1)
+        return [study.report for study in index.splits["test"]]
+
+    assert split("{:04}") == split("{}") == split("{}.0")
+
+
+def test_a_databases_line_breaks(saved):
+    path = saved("m.tsv", "image\treport\nx\\new.png\tHISTORY: Cough\\nFINDINGS: Clear.\\r\\nIMPRESSION: Well.\n")
+    (study,) = read_image_manifest(path)
+    assert (study.id, study.indication, study.report) == ("x/new.png", "Cough", "Clear. Well.")
 
 
 def test_training_gets_the_choice_and_checks_of_inference(saved, tmp_path, caplog):

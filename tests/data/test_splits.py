@@ -83,7 +83,7 @@ def test_overlap_by_image_report_and_patient(train, tmp_path):
     rows = ["copy,,0.png,Other.", "1,,1.png,F 1.", "x,m02,2.png,Other.", "0,,3.png,F 2."]
     (other / "manifest.csv").write_text("id,mrn,image,report,split\n" + "".join(f"{row},test\n" for row in rows))
     found = overlap(load(other, Naming(), ()), "test")
-    assert (found.certain, found.possible, found.own) == (["copy"], ["1", "x"], False)
+    assert (found.studies, found.own) == (["copy", "1", "x"], False)
     assert len(found.warnings) == 3
 
 
@@ -92,6 +92,20 @@ def test_another_hospital_with_the_same_ids_is_left_alone(train, tmp_path):
     other = hospital(tmp_path / "b", "id,image,report", "{n},{n}.png,G {n}.", range(25), name="B")
     assert reports(load(other)) == reports(load_dataset("custom", other, views=1))
     assert not overlap(load(other), "test").warnings
+
+
+@pytest.mark.parametrize(("patient", "counted"), [("{half}", False), ("P{half}", False), ("4471{half:03}", True)])
+def test_short_patient_ids_alone_are_named_but_not_counted(train, tmp_path, patient, counted):
+    _, load = train(hospital(tmp_path / "a", "mrn,image,report", patient + ",{n}.png,F {n}."))
+    other = hospital(tmp_path / "b", "mrn,image,report,split", patient + ",{n}.png,G {n}.,test", name="B")
+    found = overlap(load(other, Naming(), ()), "test")
+    assert len(found.studies) == (28 if counted else 0)
+    assert "28 of 40" in found.warnings[0] and ("not counted" in found.warnings[0]) != counted
+
+
+def test_release_1_keeps_its_split_of_ids_as_written(train, tmp_path):
+    trained, _ = train(hospital(tmp_path / "a", "mrn,image,report", "{n}.0,{n}.png,F {n}."), release_1=True)
+    assert reports(trained)["test"] == [f"F {n}." for n in (4, 7, 15, 16, 23, 24, 26, 30)]
 
 
 def test_the_record_holds_only_hashes(train, tmp_path):

@@ -36,6 +36,9 @@ SAME = {
     "empty rows": "\n" + CLEAN.replace("\n", "\n,\n\n"),
     "title": "Report\nExported 1 May, by radiology\n\n" + CLEAN,
     "repeated header": CLEAN.replace("8,", "study_id,report\n8,"),
+    "joined by copy": "\ufeff" + CLEAN.replace("8,", "\ufeffstudy_id,report\n8,") + "\x1a",
+    "underlined header": CLEAN.replace("report\n", "report\n--------,------\n"),
+    "a workbook's carriage returns": CLEAN.replace("effusion.", "effusion._x000D_"),
     "trailing commas": CLEAN.replace("\n", ",,\n"),
     "spreadsheet text marks": CLEAN.replace("007", '="007"').replace("8,", "'8,"),
     "json lines": "\n\n".join(json.dumps(row) for row in ROWS),
@@ -57,6 +60,7 @@ REFUSED = {
     "json lacks a key": ('{"study_id": 1}', "line 1 has no column named report"),
     "json value": (json.dumps(ROWS[0]) + "\n3", "line 2 must be a JSON object"),
     "one json object": (json.dumps(ROWS[0], indent=1), "one JSON object"),
+    "json by columns": ('{"study_id":{"0":"007","1":"8"},"report":{"0":"a","1":"b"}}', 'orient="records"'),
     "deep json": ('{"report":' + "[" * 100_000, "JSON"),
 }
 
@@ -110,6 +114,21 @@ def test_short_files_with_one_sign_beyond_ascii(saved, encoding):
 def test_windows_1252_is_noticed_late_in_a_file(saved, caplog):
     assert read_text(saved(b"a" * 2**21 + b"\x96")).endswith("a–")
     assert "Windows-1252" in caplog.text
+
+
+def test_mixed_encodings_are_shown_as_read(saved, caplog):
+    read_text(saved("report\n5° tilt\n".encode() + "2–3 cm, Müller\n".encode("cp1252")))
+    assert "5Â° tilt" in caplog.text and "several" in caplog.text
+
+
+@pytest.mark.parametrize("mark", ["NULL", "NA", "#N/A", "nan", "\\N"])
+def test_a_mark_for_an_empty_cell_is_empty(saved, mark):
+    assert rows(saved(f"study_id,report\n{mark},None.\n")) == [{"study_id": "", "report": "None."}]
+
+
+def test_an_unquoted_line_break_is_pointed_out(saved, caplog):
+    rows(saved("study_id\treport\n1\tClear.\nSmall effusion.\n"))
+    assert "line 3 is read as a row" in caplog.text
 
 
 def test_one_column_keeps_its_commas(saved):
