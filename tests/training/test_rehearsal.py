@@ -19,8 +19,10 @@ def test_each_statement_states_its_own_finding_alone():
     assert np.array_equal([found(statement.split()) for statement in STATEMENTS], np.eye(13, dtype=bool))
 
 
-@pytest.mark.parametrize("report", [NORMAL, ABNORMAL])
-@pytest.mark.parametrize("impression", ["", "No acute cardiopulmonary disease."])
+@pytest.mark.parametrize(
+    ("report", "impression"),
+    [(NORMAL, ""), (ABNORMAL, ""), (NORMAL, "No acute cardiopulmonary disease."), (ABNORMAL, "Left effusion.")],
+)
 def test_a_rehearsed_report_states_its_prompt_and_denies_none_of_it(report, impression):
     tokens, rng = tokenize(f"{report} {impression}".strip(), impression=impression), np.random.default_rng(0)
     own = found(tokens)
