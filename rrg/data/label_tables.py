@@ -33,9 +33,9 @@ NIH_LABELS = {
     "Pleural_Thickening": "Pleural Other",
     **dict.fromkeys(["Emphysema", "Fibrosis", "Hernia"], ""),
 }
-_MEANING = {name: name for name in FINDINGS} | {label: name for label, name in NIH_LABELS.items() if name}
-_PLACES = {column: FINDINGS.index(name) for column, name in _MEANING.items()}
-_LABEL_COLUMNS: Columns = dict.fromkeys([*_MEANING, "No Finding", "Finding Labels"], ())
+_PLACES = {name: place for place, name in enumerate(FINDINGS)}
+_PLACES |= {label: FINDINGS.index(name) for label, name in NIH_LABELS.items() if name}
+_LABEL_COLUMNS: Columns = dict.fromkeys([*_PLACES, "No Finding", "Finding Labels"], ())
 _VALUES = {
     **dict.fromkeys(["1", "true", "yes", "positive"], 1.0),
     **dict.fromkeys(["0", "false", "no", "negative"], 0.0),
@@ -93,7 +93,7 @@ def _read(path: Path, naming: Naming) -> Iterator[_Image]:
 
 
 def _check_columns(path: Path, row: Row) -> None:
-    if not row.keys() & {*_MEANING, "Finding Labels"}:
+    if not row.keys() & {*_PLACES, "Finding Labels"}:
         raise UserError(f"{path} has no column of labels; name them as CheXpert does, such as Cardiomegaly or Edema")
     if unread := [header for header, cell in row.unread().items() if header and _spelled(cell) in _VALUES]:
         log.info("%s: not read as observations: %s", path, ", ".join(unread))

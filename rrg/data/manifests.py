@@ -215,25 +215,17 @@ def study_id(row: Row) -> str:
     return row.get("study_id") or next((image.path for image in listed_images(row)), "")
 
 
-def whole_report(row: Row) -> str:
-    return row.get("report") or select(row, "both").report
-
-
 def chosen_report(cells: dict[str, str], sections: str) -> Chosen:
     """Sections come from their own columns, or from the headings in the report. Text with no heading is findings."""
     report = cells.get("report", "")
     found = parse(report)
     if "findings" in found or "impression" in found:
-        report = found.get("findings") or found.get("preamble", "")
-    findings, impression = cells.get("findings") or report, cells.get("impression") or found.get("impression", "")
-    return select({"findings": findings, "impression": impression, "indication": _indication(cells)}, sections)
-
-
-def _indication(cells: dict[str, str]) -> str:
-    """Where nothing marks the end of a report's indication, it may hold the findings, and would give them away."""
-    found = {} if cells.get("indication") else parse(cells.get("report", ""))
-    is_ended = found.keys() & {"findings", "impression", "last_paragraph"}
-    return cells.get("indication") or (found.get("indication", "") if is_ended else "")
+        found.setdefault("findings", found.get("preamble", ""))
+    else:
+        found["findings"] = report
+        if "last_paragraph" not in found:  # nothing ends the indication, so it may give the findings away
+            found["indication"] = ""
+    return select(found | {column: cell for column, cell in cells.items() if cell}, sections)
 
 
 def image_names(cell: str, where: str) -> list[str]:

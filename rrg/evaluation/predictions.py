@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rrg.data.manifests import ID_HEADER, chosen_report
 from rrg.data.naming import USUAL, Naming
 from rrg.data.sections import Chosen, parse
-from rrg.data.studies import first_few
+from rrg.data.studies import bare, first_few
 from rrg.data.tables import Row, has_columns, plain_name
 from rrg.errors import UserError, log
 from rrg.evaluation.report_files import PREDICTIONS, REFERENCES, Key, Reports, read_reports
@@ -102,7 +102,9 @@ def _choose_keys(ours: Reports, theirs: Reports, named: bool) -> tuple[Key, Key]
     if not fitting:  # the likeliest ids, so that the refusal can name those that differ
         return next(iter(usual or filter(_meant_as_ids, others)), None)
 
-    for rival in [] if named else filter(_same_header, others):
+    in_same_order = fitting[0][0].values == fitting[0][1].values  # as mere row numbers are
+    rivals = others if in_same_order else filter(_same_header, others)
+    for rival in [] if named else rivals:
         if _shared(rival) == 1 and _paired(rival, theirs) != _paired(fitting[0], theirs):
             raise UserError(
                 f"the columns {fitting[0][0].header!r} and {rival[0].header!r} pair the reports of {ours.path} "
@@ -122,7 +124,7 @@ def _same_header(pair: tuple[Key, Key]) -> bool:
 
 def _shared(pair: tuple[Key, Key]) -> float:
     """The share of their values that both columns have."""
-    ours, theirs = (set(map(_bare, key.values)) for key in pair)
+    ours, theirs = (set(map(bare, key.values)) for key in pair)
     return len(ours & theirs) / len(ours | theirs)
 
 
@@ -132,17 +134,16 @@ def _meant_as_ids(pair: tuple[Key, Key]) -> bool:
 
 
 def _paired(pair: tuple[Key, Key], theirs: Reports) -> list[str | None]:
-    references = {_bare(key): text for key, text in zip(pair[1].values, theirs.texts, strict=True) if text}
-    return [references.get(_bare(key)) for key in pair[0].values]
-
-
-def _bare(key: str) -> str:
-    """A spreadsheet turns 007 into 7, and pandas 7 into 7.0."""
-    match = re.fullmatch(r"0*(\d+)(?:\.0)?", key)
-    return match[1] if match else key
+    references = {bare(key): text for key, text in zip(pair[1].values, theirs.texts, strict=True) if text}
+    return [references.get(bare(key)) for key in pair[0].values]
 
 
 def _by_position(ours: Reports, theirs: Reports) -> _Match:
+    if ours.index() != theirs.index() and sorted(ours.index()) == sorted(theirs.index()):
+        raise UserError(
+            f"the unnamed first columns of {ours.path} and {theirs.path} are in different orders; "
+            "head them id to pair the reports by them, or remove them to pair by position"
+        )
     with_ids = next((reports for reports in (ours, theirs) if reports.ids()), None)
     for reports in (ours, theirs):
         if reports is not with_ids:
@@ -175,13 +176,13 @@ def _by_id(ours: Reports, theirs: Reports, our_key: Key, their_key: Key) -> _Mat
         raise UserError(f"{ours.path} has several preferences, but not each of them for every study; add the rest")
     warnings = []
     if set(ids) != wanted.keys():
-        bare = {_bare(key): index for key, index in wanted.items()}
-        if not (len(bare) == len(wanted) == len(set(ids)) and set(map(_bare, ids)) == bare.keys()):
+        by_number = {bare(key): index for key, index in wanted.items()}
+        if not (len(by_number) == len(wanted) == len(set(ids)) and set(map(bare, ids)) == by_number.keys()):
             raise _different_ids(theirs.path, their_key.header, list(dict.fromkeys(ids)), list(wanted))
         warnings.append(
             f"the ids in {theirs.path} differ from the predictions' only in their zeros; matching them as numbers"
         )
-        wanted = {key: bare[_bare(key)] for key in ids}
+        wanted = {key: by_number[bare(key)] for key in ids}
     reading = "paired by " + " and ".join(dict.fromkeys([repr(our_key.header), repr(their_key.header)]))
     return _Match(ids, preferences, [(index, wanted[key]) for (key, _), index in made.items()], reading, warnings)
 

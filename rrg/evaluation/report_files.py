@@ -11,9 +11,17 @@ from itertools import compress, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
-from rrg.data.manifests import IMAGE_COLUMNS, STUDY_COLUMNS, chosen_report, manifest_columns, study_id, whole_report
+from rrg.data.manifests import (
+    IMAGE_COLUMNS,
+    STUDY_COLUMNS,
+    chosen_report,
+    manifest_columns,
+    require_text,
+    study_id,
+    unescaped,
+)
 from rrg.data.naming import Naming
-from rrg.data.sections import Chosen
+from rrg.data.sections import Chosen, select
 from rrg.data.tables import Columns, MissingColumn, Row, has_columns, plain_name, read_rows, read_text, tidy
 from rrg.errors import UserError
 from rrg.limits import MAX_REPORT_CHARS
@@ -74,6 +82,10 @@ class Reports:
         cells = [row.unread() for row in self.rows]
         headers = [header for header in (cells[0] if cells else ()) if header and not header.startswith("Unnamed: ")]
         return [Key(header, [row.get(header, "") for row in cells]) for header in headers]
+
+    def index(self) -> list[str]:
+        """The row labels that pandas or R wrote in a column with no name."""
+        return [label for row in self.rows if (label := row.unread().get(""))]
 
     def rival_columns(self) -> list[str]:
         """The headers of other columns of sentences, where nothing said that the column read is this side's."""
@@ -143,7 +155,8 @@ def _table(path: Path, columns: Columns, side: Side) -> Reports:
     header = _header(rows, "own", "report", "findings", "impression", "error")
     if rows and not header:
         raise _no_reports(path, side)
-    texts = [row["own"] if "own" in row else whole_report(row) for row in rows]
+    texts = [unescaped(row["own"] if "own" in row else row.get("report") or select(row, "both").report) for row in rows]
+    require_text(path, texts, side.flag)
     taken = f"column {header!r}" if _header(rows, "own", "report") else "columns of findings and impression"
     return Reports(path, texts, taken, rows=rows, filled=list(map(bool, every)))
 
@@ -177,7 +190,7 @@ def _headerless(path: Path, side: Side) -> Reports:
     texts = [tidy(",".join(cells)) for cells in compress(rows, filled)]
     reports = Reports(path, texts, "rows, which have no header,", filled=filled)
     first = texts[0] if texts else ""
-    if first.isidentifier() or _is_header(first):
+    if first.isidentifier() or first == "0" or _is_header(first):  # pandas calls a column with no name 0
         raise UserError(
             f"{path} starts with {first!r}; if that is its header, pass it as {side.flag}; if a report, use a .txt"
         )

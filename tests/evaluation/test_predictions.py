@@ -107,6 +107,7 @@ READ = {
     "named references": ("id,report,Gold\n1,Made one.,Ref one.\n2,Made two.,Ref two.",) * 2
     + ({"report_column": "Gold"},),
     "named header": ("Final Read\nMade one.\nMade two.", "Ref one.\nRef two.", {"prediction_column": "Final Read"}),
+    "ids as floats": ("id,pred\n1.0,Made one.\n2.0,Made two.", REFERENCES, {}),
     "coco": (json.dumps([{"image_id": n + 1, "caption": text} for n, text in enumerate(MADE)]), REFERENCES, {}),
     "whole reports": (
         BOTH,
@@ -205,6 +206,16 @@ REFUSED = {
     "other exams": ("exam_no,report\n1,a\n2,b\n", "exam_no,report\n3,a\n4,b\n", "column 'exam_no'"),
     "two unknown ids": ("row,Fall,report\n1,x,a\n2,y,b\n", "row,Fall,report\n1,y,c\n2,x,d\n", "'row' and 'Fall'"),
     "ids that are row numbers": ("id,Fall,report\n1,x,a\n2,y,b\n", "id,Fall,report\n1,y,c\n2,x,d\n", "--id-column"),
+    "row numbers beside ids of two names": (
+        "index,Fall,pred\n0,x,a\n1,y,b\n",
+        "index,Nr,report\n0,y,c\n1,x,d\n",
+        "'index' and 'Fall'",
+    ),
+    "a shuffled index of pandas": (",pred\n0,a\n1,b\n", ",report\n1,d\n0,c\n", "in different orders"),
+    "a series of pandas": ("0\na b.\n", "0\nc d.\n", "starts with '0'"),
+    "probabilities": ("id,prediction,report\n1,0.7,a\n2,0.1,b\n", REFERENCES, "'0.7'.*--prediction-column"),
+    "reference numbers": ("id,pred\n1,a\n", "id,Ref,report\n1,AB-12,b\n", "'AB-12'.*--report-column"),
+    "reports in lists": ("id,pred\n1,['a']\n2,['b']\n", REFERENCES, "as one text"),
     "truth against itself": (BOTH, BOTH, "against its own text.*'llm'.*--prediction-column"),
     "truth against a copy": (BOTH, REFERENCES, "against its own text"),
     "list of texts": ('["a b", "c d"]', '["a b", "c d"]', "must be a JSON object"),
