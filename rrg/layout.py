@@ -97,7 +97,7 @@ _NUMBERED = re.compile(r"(?<!\S)\(?(\d)[.)]\s")
 
 
 class Heading(NamedTuple):
-    kind: str  # a key of _TITLES
+    kind: str  # a key of _TITLES, or `preamble`
     start: int
     end: int
 
@@ -112,7 +112,7 @@ def kind_of(title: str) -> str | None:
 
 
 def headings(report: str) -> list[Heading]:
-    """The known headings in order. What stands before the final report, such as a wet read, is one `draft`."""
+    """The known headings in order. What stands before the final report, such as a wet read, is skipped."""
     found = []
     for match in _HEADING.finditer(report):
         kind = kind_of(match[match.lastindex or 0])
@@ -122,7 +122,7 @@ def headings(report: str) -> list[Heading]:
         found = sorted([*found, *_run_in(report, found)], key=lambda heading: heading.start)
     draft = _DRAFT.match(report) if found else None
     if draft and found[-1].start >= draft.end():
-        found = [Heading("draft", 0, draft.end()), *(heading for heading in found if heading.start >= draft.end())]
+        found = [Heading("preamble", 0, draft.end()), *(heading for heading in found if heading.start >= draft.end())]
     # Views and parts stand in for a missing heading of the findings, so before that heading they start nothing.
     findings = next((heading.start for heading in found if heading.kind == "findings"), 0)
     return [heading for heading in found if heading.start >= findings or heading.kind not in ("view", "part")]
@@ -143,6 +143,12 @@ def _stands_alone(report: str, title: re.Match[str], kind: str) -> bool:
     """Without a colon a title needs a line of its own, and "Lungs clear" is a statement even there."""
     starts_line = title.start() == 0 or report[title.start() - 1] == "\n"
     return starts_line and kind not in ("part", "view", "detail")
+
+
+def with_ends(report: str, found: list[Heading]) -> Iterator[tuple[Heading, int]]:
+    """Each heading with the end of the text under it. The text before the first is under an empty `preamble`."""
+    ends = [*(heading.start for heading in found), len(report)]
+    return zip([Heading("preamble", 0, 0), *found], ends, strict=True)
 
 
 def line_ends_statement(line: str, following: str) -> bool:
@@ -170,13 +176,13 @@ def statements(report: str) -> Iterator[tuple[int, int]]:
 def _body(report: str) -> Iterator[tuple[int, int]]:
     found = headings(report)
     findings = next((heading.end for heading in found if heading.kind == "findings"), 0)
-    for heading, following in pairwise([Heading("draft", 0, 0), *found, Heading("end", len(report), len(report))]):
-        if heading.kind in ("findings", "impression", "draft"):
-            yield heading.end, following.start
+    for heading, end in with_ends(report, found):
+        if heading.kind in ("findings", "impression", "preamble"):
+            yield heading.end, end
         elif heading.kind != "indication" and heading.start >= findings:
-            yield heading.start, following.start
+            yield heading.start, end
         elif not findings:
-            yield _end_of_indication(report, heading.end, following.start), following.start
+            yield _end_of_indication(report, heading.end, end), end
 
 
 def _end_of_indication(report: str, start: int, end: int) -> int:

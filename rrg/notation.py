@@ -2,7 +2,6 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
 
 LIST_MARKER = (
     r"(?:[-\N{EN DASH}*+•·●○▪■◦‣>\uf0b7]+(?!\d)|[(\#]?\d{1,2}(?:[.)](?!\d)|[-:](?=[ ][A-Za-z]))|\#\d"
@@ -21,32 +20,38 @@ _PLAIN = str.maketrans(
 _LINE_END = r"(?=[ \t\r.]*$)"
 _SIGN_LEADS = r"(?= ?[a-z])(?![^\n.,;]*\([-+]\)[ \t\r.]*$)"
 _LABEL = r"[^\[\n:;?.]{0,60}"
-# In this order. The label of an empty box is dropped. It stands before the box if the line ends in a box.
+# Applied in this order.
 _REWRITES = [
     (re.compile(pattern, re.IGNORECASE | re.MULTILINE), words)
     for pattern, words in [
+        # Line breaks, a word split by one, and the dots of "Edema ..... none".
         (r"\r(?!\n)|<br ?/?>|\\\.br\\", "\n"),
         (r"-\r?\n *(?=(?:fusion|sion|thora(?:x|ces)|(?:soli)?dation|(?:lec)?tasis|megaly|monia|ture)s?\b)", ""),
         (rf" ?\.{{3,60}} ?(?=(?:none|no|yes|absent|present){_LINE_END})", ": "),
+        # Signs, before a finding and after it.
         (rf"\(-\){_SIGN_LEADS}|(?<!\S)[ø∅](?= ?[a-z])", "; no "),
         (rf"\(\+\){_SIGN_LEADS}", "; "),
         (r"\(-\)|(?<![a-z])-ve\b|-ve\b(?! *[a-z])", " negative "),
         (r"\(\+\)|\+ve\b", " positive "),
+        # The hash as a fracture, a rib's number and a list item within a line.
         (r"(?:(?<=\brib )|(?<=\bribs ))#(?! ?\d)", "fracture"),
         (r"(?:(?<=\brib )|(?<=\bribs ))(?:no\.|#)(?= ?\d)", ""),
         (r"(?<=[a-z] )(?:#\d|\(?[b-e]\))(?= [a-z])", "•"),
+        # Boxes, first to one spelling, then those that answer a field by themselves.
         (r"[☐□]|\[_?\]|^ *\( \)", "[ ]"),
         (r"\[[✓✔]\]|[☑☒]|^ *\(x\)", "[x]"),
         (rf"(?<=[:?]) ?\[ \]{_LINE_END}", " no"),
         (rf"(?<=[:?]) ?(?:\[x\]|\+){_LINE_END}", " yes"),
         (r"(?<=:) ?\[ \](?!.*\[)", " "),  # a template's unfilled place, and no box
+        # An empty box goes with its label, which stands before it if the line ends in a box.
         (rf"(?:(?<=[\]:;?.])|^){_LABEL}\[ \](?=(?:.*\[[ x]\])?[ \t\r]*$)", " "),
         (rf"\[ \]{_LABEL}", ""),
+        # A ticked box leaves an answer with its field, or else parts two statements.
         (r"(?<=[:?])\s{0,9}\[x\]|\[x\](?= ?(?:yes|no|none|absent|present)\b(?! ?[a-z]))", " "),
         (r"\[x\]", "•"),
     ]
 ]
-_NOT_PROSE = re.compile(r"[\r<\\#)\[+øØ∅☐□☑☒]|-\n|-[vV][eE]|\.\.\.|[oO]\. ?\d")  # or no rewrite can match
+_NOT_PROSE = re.compile(r"[\r<\\#)\[+øØ∅☐□☑☒]|-\n|-[vV][eE]|\.\.\.|[oO]\. ?\d")  # every rewrite needs one of these
 
 _BARE_FINDING = r"(?:pleural |pulmonary |focal )?(?:pneumothorax|effusion|o?edema|consolidation|pneumonia|fracture)s?"
 _ITEM = rf"(?:{LIST_MARKER}[^\n:]+|{_BARE_FINDING}{_LINE_END}\.?\r?)$"
@@ -66,30 +71,29 @@ def fold_with_origins(text: str) -> tuple[str, list[int]]:
     """The folded text, and for each of its characters the index in `text` that it came from."""
     pieces = [_plain(character) for character in text]
     origins = [index for index, piece in enumerate(pieces) for _ in piece]
-    text = "".join(pieces)
-    for start, end, words in _edits(text):
-        text = text[:start] + words + text[end:]
-        origins[start:end] = origins[start : start + 1] * len(words)
-    return text, origins
+    return spell_out("".join(pieces), origins), origins
 
 
-def spell_out(text: str) -> str:
-    """Boxes and signs as words, and the list under a denial as one sentence."""
-    for start, end, words in _edits(text):
-        text = text[:start] + words + text[end:]
+def spell_out(text: str, origins: list[int] | None = None) -> str:
+    """Boxes and signs as words, and the list under a denial as one sentence. `origins` is kept in step."""
+
+    def replace(match: re.Match[str], words: str) -> str:
+        start, end = match.span()
+        if origins is not None:
+            origins[start:end] = origins[start : start + 1] * len(words)
+        return text[:start] + words + text[end:]
+
+    # From the back, so that the matches still to come keep their places.
+    if _NOT_PROSE.search(text):
+        for pattern, words in _REWRITES:
+            for match in reversed(list(pattern.finditer(text))):
+                text = replace(match, words)
+    if "\n" in text:
+        for denied in reversed(list(_DENIED_LIST.finditer(text))):
+            for item in reversed(list(_ITEM_START.finditer(text, *denied.span("items")))):
+                text = replace(item, " or " if item.start() > denied.start("items") else "")
     return text
 
 
 def _plain(text: str) -> str:
     return unicodedata.normalize("NFKC", text.translate(_PLAIN))
-
-
-def _edits(text: str) -> Iterator[tuple[int, int, str]]:
-    """Spans to replace, each in the text as the edits before it leave it."""
-    for pattern, words in _REWRITES if _NOT_PROSE.search(text) else ():
-        for match in reversed(list(pattern.finditer(text))):
-            yield *match.span(), words
-        text = pattern.sub(words, text)
-    for denied in reversed(list(_DENIED_LIST.finditer(text))) if "\n" in text else ():
-        for item in reversed(list(_ITEM_START.finditer(text, *denied.span("items")))):
-            yield *item.span(), " or " if item.start() > denied.start("items") else ""

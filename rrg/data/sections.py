@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from rrg.layout import Heading, headings, kind_of, line_ends_statement
+from rrg.layout import Heading, headings, kind_of, line_ends_statement, with_ends
 from rrg.notation import spell_out
 
 SECTIONS = ("findings", "impression", "both")
@@ -37,7 +37,7 @@ def parse(report: str) -> dict[str, str]:
     of its last section.
     """
     report = re.sub(r"\r\n?", "\n", report)
-    parts = list(_parts(report, list(_section_starts(report))))
+    parts = _parts(report, list(_section_starts(report)))
     found: dict[str, str] = {}
     for name, text in parts:
         found[name] = f"{found.get(name, '')}\n\n{text}".strip()
@@ -54,7 +54,7 @@ def parse_mimic(report: str) -> dict[str, str]:
     starts = [Heading(_mimic_kind(match[1].lower()), *match.span()) for match in _MIMIC_HEADING.finditer(report)]
     if not starts:
         return parse(report)
-    parts = list(_parts(report, starts))
+    parts = _parts(report, starts)
     found = {name: text for name, text in parts if text.strip()}
     found["indication"] = "\n\n".join(text for name, text in parts if name == "indication")
     return _finished(found, last=parts[-1][1])
@@ -74,17 +74,20 @@ def _mimic_kind(title: str) -> str:
 
 
 def _section_starts(report: str) -> Iterator[Heading]:
-    """Views and parts of the chest are subheadings, unless they open findings that have no heading of their own."""
+    """Views and parts of the chest are subheadings, unless they open findings that have no heading of their own.
+
+    A comparison or technique within the findings interrupts them for one sentence.
+    """
     current, concluded = "preamble", False
-    for heading, following in pairwise([*headings(report), Heading("end", len(report), len(report))]):
-        if current == "findings" and (interruption := _INTERRUPTION.match(report, heading.start, following.start)):
+    for heading, end in with_ends(report, headings(report)):
+        if current == "findings" and (interruption := _INTERRUPTION.match(report, heading.start, end)):
             yield heading
             yield Heading("findings", interruption.end(), interruption.end())
             continue
         aside = current in ("indication", "other", "detail") and not concluded
         if heading.kind == "part" and aside:
             heading = Heading("findings", heading.start, heading.start)
-        elif heading.kind == "view" and (aside or current in ("preamble", "draft")):
+        elif heading.kind == "view" and (aside or current == "preamble"):
             heading = heading._replace(kind="findings")
         if heading.kind in ("part", "view") or (heading.kind == "detail" and not aside):
             continue
@@ -93,10 +96,8 @@ def _section_starts(report: str) -> Iterator[Heading]:
         yield heading
 
 
-def _parts(report: str, starts: list[Heading]) -> Iterator[tuple[str, str]]:
-    for heading, following in pairwise([Heading("preamble", 0, 0), *starts, Heading("end", len(report), len(report))]):
-        name = "preamble" if heading.kind == "draft" else heading.kind
-        yield name, report[heading.end : following.start]
+def _parts(report: str, starts: list[Heading]) -> list[tuple[str, str]]:
+    return [(heading.kind, report[heading.end : end]) for heading, end in with_ends(report, starts)]
 
 
 def _finished(found: dict[str, str], last: str) -> dict[str, str]:

@@ -42,6 +42,9 @@ _PART_IN_TITLE = re.compile(  # "Heart and mediastinum: the heart is enlarged" s
     r"(?:[ ,](?:and|or|heart|mediastinum|hila|great|vessels))*:(?:\w+ ){0,4}(?:heart|cardi|mediastin)(?!\w*:)"
 )
 _ANSWER = any_of(phrases.ANSWERS)
+_HEADS_LIST = re.compile(r"\b(?:of|for|following|is no|are no|negatives|absent):")
+_OWN_VERB = re.compile(r" (?:is|are) \w+[, ]")
+_PLACE_FOLLOWS = re.compile(r" (?:\w+ )?(?:in|at|on|of|within|over)\b")
 
 
 @dataclass(slots=True)
@@ -137,9 +140,7 @@ class Sentence:
         """
         previous, term = self.terms[index - 1], self.terms[index]
         gap = self.marked[previous.end() : term.start()]
-        if re.search(
-            r"\b(?:of|for|following|is no|are no|negatives|absent):", self.marked[previous.start() : term.start()]
-        ):
+        if _HEADS_LIST.search(self.marked[previous.start() : term.start()]):
             return False
         if re.search("[:?-]", gap) or (previous.lastgroup == "denies" and gap.startswith(",")):
             return True
@@ -156,13 +157,14 @@ class Sentence:
         item = rest.partition(",")[0]
         lone_device = finding == "Support Devices" and all(claim.finding != finding for claim in self._clause)
         second_verb = len(self._clause) < 2 and joints[-1][0] == "," and re.search("present|noted", item)
-        list_closed = re.match(r" (?:is|are) \w+[, ]", gap)  # by its verb
+        list_closed = _OWN_VERB.match(gap)
         return bool(lone_device or second_verb or list_closed or _DESCRIBED.search(item))
 
     def _size(self, index: int, finding: str) -> None:
         """What the sentence says of the size of the heart or mediastinum."""
         part, last = self.terms[index], self.claims[-1] if self.claims else None
-        taken = last.end if last and last.start == self.terms[index - 1].start() else 0  # by another part
+        # In "enlarged heart" a size is spoken for, and cannot also be that of a part that follows.
+        taken = last.end if last and last.start == self.terms[index - 1].start() else 0
         if _PART_IN_TITLE.match(self.marked, part.end()):
             return
         earliest = max(taken, part.start() - 60, self.marked.rfind(":", 0, part.start()) + 1)
@@ -172,18 +174,21 @@ class Sentence:
             start, end = part.start(), size.end()
         else:
             return
-        said = set(size[0].split())
-        if not size["large"]:
-            status = BLANK if "not" in said else NEGATIVE
-        elif said & {"not", "without", "no"}:
-            status = NEGATIVE
-        elif said & {"may", "possibly"}:
-            status = UNCERTAIN
-        else:  # with a verb of its own it is beyond the reach of earlier cues
-            status = POSITIVE if said & {"is", "are", "appears", "remains"} else self._scope
+        status = self._status_of(size)
         self.claims.append(Claim(finding, status, start, end, "part", self.words[start:end]))
         if second := _SECOND_SIZE.match(self.words, end):
             self.claims.append(Claim(finding, POSITIVE if second["large"] else NEGATIVE, start, second.end(), "part"))
+
+    def _status_of(self, size: re.Match[str]) -> int:
+        said = set(size[0].split())
+        if not size["large"]:
+            return BLANK if "not" in said else NEGATIVE
+        if said & {"not", "without", "no"}:
+            return NEGATIVE
+        if said & {"may", "possibly"}:
+            return UNCERTAIN
+        has_own_verb = said & {"is", "are", "appears", "remains"}  # and so is beyond the reach of earlier cues
+        return POSITIVE if has_own_verb else self._scope
 
     def _read_fields(self) -> None:
         """In a form, as in "Effusion or pneumothorax: none", the answer gives the status of the findings before it."""
@@ -220,7 +225,7 @@ class Sentence:
         joints = [joint.start() for joint in _JOINT.finditer(self.marked, term.end(), following.start())]
         if joints:
             return joints[0] if joints[0] == term.end() and self.marked[term.end()] != ":" else joints[-1]
-        trails = re.match(r" (?:\w+ )?(?:in|at|on|of|within|over)\b", self.words[term.end() : following.start()])
+        trails = _PLACE_FOLLOWS.match(self.words, term.end(), following.start())
         return following.start() if trails or following.lastgroup not in _NAMES else term.end()
 
     def _last_list(self) -> list[Claim]:

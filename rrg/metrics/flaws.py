@@ -1,7 +1,6 @@
 """What no reader wants in a report at any preference, and no metric minds. Training and evaluation both count it."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import combinations, pairwise
@@ -98,12 +97,12 @@ def _comes_round(words: list[str]) -> bool:
 
 def _lists_twice(text: str) -> bool:
     sentence = read(text)
-    listed = Counter(
+    listed = [
         (sentence.words[claim.start : claim.end].split()[-1], claim.status, _places(claim.context))
         for claim in sentence.claims
         if claim.kind == "finding" and claim.finding != "Support Devices"
-    )
-    return any(count > 1 for count in listed.values())
+    ]
+    return len(set(listed)) < len(listed)
 
 
 def unsupported_places(text: str, reference: str) -> Places:
