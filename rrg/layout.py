@@ -113,6 +113,8 @@ def kind_of(title: str) -> str | None:
 
 def headings(report: str) -> list[Heading]:
     """The known headings in order. What stands before the final report, such as a wet read, is skipped."""
+    if report.islower() and not re.search(r":| [-\N{EN DASH}]", report):  # as most sampled reports are
+        return []
     found = []
     for match in _HEADING.finditer(report):
         kind = kind_of(match[match.lastindex or 0])
