@@ -90,7 +90,8 @@ class Bridge:
         self.retry_at.pop(study, None)
 
     def draft(self, study: str) -> str:
-        images, reports = [], []
+        images: list[bytes] = []
+        reports = []
         for series in self.orthanc.get_studies_id_series(study):
             files = map(self.orthanc.get_instances_id_file, series["Instances"])
             modality = series["MainDicomTags"].get("Modality")

@@ -84,7 +84,8 @@ def read_header(dataset: Dataset) -> Header:
     found: dict[str, Any] = {}
     for field in fields(Header):
         found[field.name] = int(number(dataset, field.name)) if field.type == "int" else text(dataset, field.name)
-    return Header(**found | {REASONS[0]: reason(dataset)})
+    found[REASONS[0]] = reason(dataset)
+    return Header(**found)
 
 
 def reason(dataset: Dataset) -> str:

@@ -128,7 +128,8 @@ def plain_report(draft: Draft, images: Sequence[Dataset]) -> Dataset:
 
     findings = []
     for name in stated(draft.text):
-        finding = sr.CodeContentItem(sr.CodedConcept(*FINDING), sr.CodedConcept(*OBSERVATION_CODES[name]), "CONTAINS")
+        code = sr.CodedConcept(*OBSERVATION_CODES[name])
+        finding: Any = sr.CodeContentItem(sr.CodedConcept(*FINDING), code, "CONTAINS")
         if name in draft.probabilities:
             value, unit = round(draft.probabilities[name], 4), sr.CodedConcept(*UNITLESS)
             number = sr.NumContentItem(sr.CodedConcept(*PROBABILITY), value, unit, relationship_type="HAS PROPERTIES")
@@ -171,7 +172,7 @@ def measurement_report(draft: Draft, images: Sequence[Dataset]) -> Dataset:
     procedure = sr.CodedConcept("399208008", "SCT", "Plain chest X-ray")
     (root,) = sr.MeasurementReport(sr.ObservationContext(observer_device_context=observer), procedure, groups)
     title = sr.CodedConcept("C0034375", "UMLS", "Qualitative Evaluations")
-    evaluations = sr.ContainerContentItem(title, False, relationship_type="CONTAINS")
+    evaluations: Any = sr.ContainerContentItem(title, False, relationship_type="CONTAINS")
     evaluations.ContentSequence = narrative(draft)
     root.ContentSequence.append(evaluations)
     return root

@@ -23,7 +23,7 @@ DRAFT = "Draft written by an algorithm and not verified by a radiologist. Resear
 # Each is (value, scheme, meaning), as pydicom's Code takes it.
 OBSERVATION_CODES = {
     "Enlarged Cardiomediastinum": ("363646005", "SCT", "Widened mediastinum"),
-    "Cardiomegaly": ("8186001", "SCT", "Cardiomegaly"),  # not pydicom's 287272002
+    "Cardiomegaly": ("8186001", "SCT", "Cardiomegaly"),  # pydicom's dictionary has another code under this name
     "Lung Opacity": ("112033", "DCM", "Abnormal opacity"),
     "Lung Lesion": ("52988006", "SCT", "Lesion"),
     "Edema": ("19242006", "SCT", "Pulmonary edema"),
