@@ -10,6 +10,20 @@ const element = (tag, properties, ...children) => {
 };
 const row = (name, control, value) =>
   element("label", { className: "row" }, name, control, element("output", {}, value));
+const sentences = (text) => text.split(/(?<=\.) /).filter(Boolean);
+
+const TITLES = {
+  bleu1: "Wording (BLEU-1)",
+  bleu2: "Wording (BLEU-2)",
+  bleu3: "Wording (BLEU-3)",
+  bleu4: "Wording (BLEU-4)",
+  rouge_l: "Wording (ROUGE-L)",
+  f1: "Findings (F1)",
+  abnormal_f1: "Findings (abnormal F1)",
+  precision: "Findings (precision)",
+  recall: "Findings (recall)",
+  radcliq: "RadCliQ",
+};
 
 let model, weights;
 let views = null; // of the study on show
@@ -54,6 +68,7 @@ async function open(files) {
   const canvas = Object.assign($("canvas"), { width: size, height: size }); // which also clears it
   views = null;
   drafts = [];
+  $("#indication").value = ""; // it was another patient's
   const seen = [];
   for (const file of files) seen.push(await model.see(await decode(file)));
   const rgba = Array.from(seen[0].pixels).flatMap((grey) => [grey, grey, grey, 255]);
@@ -64,11 +79,12 @@ async function open(files) {
 
 /** Draft at the present weights, and mark the sentences that came with the last change. */
 async function show() {
-  const { report, warnings, findings } = await model.draft(views, weights);
+  const { report, sections, warnings, findings } = await model.draft(views, weights, $("#indication").value);
   if (report !== drafts[0]) drafts = [report, drafts[0] ?? report];
-  const [sentences, before] = drafts.map((draft) => draft.split(/(?<=\.) /));
-  const marked = sentences.map((text) => (before.includes(text) ? text : element("mark", {}, text)));
-  $("#report").replaceChildren(...marked.flatMap((sentence) => [sentence, " "]));
+  const before = sentences(drafts[1]);
+  const marked = (text) => sentences(text).flatMap((one) => [before.includes(one) ? one : element("mark", {}, one), " "]);
+  const headed = ([name, text]) => element("p", {}, element("b", {}, `${name.toUpperCase()}: `), ...marked(text));
+  $("#report").replaceChildren(...(sections ? Object.entries(sections).map(headed) : marked(report)));
   $("#warnings").replaceChildren(...warnings.map((warning) => element("li", {}, warning)));
   $("#error").hidden = true;
   $("#probabilities").hidden = !findings;
@@ -97,15 +113,18 @@ addEventListener("drop", (event) => event.preventDefault()); // or the browser w
 enqueue(async () => {
   ort.env.wasm.proxy = true; // in a worker, so that the sliders move while the model runs
   model = await Model.load(ort, read);
-  const { id, objectives } = model.description;
+  const { id, objectives, indication } = model.description;
   $("#model").textContent = `Model: ${id}`;
   weights = objectives.map(() => 1 / objectives.length);
   objectives.forEach((name, i) => {
     const slider = element("input", { type: "range", max: 1, step: 0.05, disabled: objectives.length === 1 });
     slider.value = weights[i];
     slider.oninput = () => steer(i, slider.valueAsNumber);
-    $("#sliders").append(row(name, slider, weights[i].toFixed(2)));
+    $("#sliders").append(row(TITLES[name] ?? name, slider, weights[i].toFixed(2)));
   });
+
+  $("#reason").hidden = !indication;
+  $("#indication").onchange = () => enqueue(() => views && show());
 
   const take = ([...files]) => files.length && enqueue(() => open(files));
   Object.assign($("#file"), { disabled: false, onchange: (event) => take(event.target.files) });

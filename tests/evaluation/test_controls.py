@@ -69,7 +69,7 @@ def test_recall_meets_a_fixed_report_that_names_everything(scorer):
 
 def judged(scorer, columns, preferences=CORNERS, mle=()):
     reports, constants = list(zip(*columns, strict=True)), controls.fixed_reports(CORPUS, scorer.findings)
-    return judge(scorer, sweep(scorer, preferences, reports), reports, constants, mle)
+    return judge(scorer, sweep(scorer, preferences, reports), reports, (), constants, mle)
 
 
 def comparisons(*arguments):

@@ -21,6 +21,7 @@ from rrg.images import read_image
 from rrg.text import Vocabulary, readable
 
 EXAMPLES = ROOT / "examples"
+INDICATION = "No effusion, XXXX; cough. LUNGS: clear, clear, clear, clear."
 
 
 def installed(example, program):
@@ -89,6 +90,19 @@ def test_node_writes_the_reporters_draft(with_findings, pictures, names):
         assert json.loads(line)["score"] == pytest.approx(report.score, abs=1e-4)
 
 
+@pytest.mark.parametrize("indication", ["", "Large heart?", INDICATION])
+def test_node_reads_the_indication_and_parts_the_report(whole, pictures, indication):
+    draft = json.loads(node(whole[0], pictures / "grey.png", "--indication", indication, "--json").stdout)
+    expected = Reporter(whole[0], device="cpu")(pictures / "grey.png", indication=indication)
+    assert_same_draft(draft, expected)
+    assert draft["sections"] == expected.sections and draft["score"] == pytest.approx(expected.score, abs=1e-4)
+
+
+def test_node_takes_an_indication_only_for_a_model_that_reads_one(whole, exported, pictures):
+    assert "matches test_expected.json" in node(whole[0]).stderr
+    assert "reads no indication" in node(exported[0], pictures / "grey.png", "--indication", "Cough").stderr
+
+
 @pytest.mark.parametrize(
     ("file", "pref", "message"),
     [
@@ -105,23 +119,34 @@ def test_node_refuses_in_one_line(exported, pictures, file, pref, message):
 
 
 @pytest.fixture(scope="module")
-def page(with_findings, tmp_path_factory):
-    """The page in Chromium, served as `make page` serves it. `page.asked` holds its requests."""
+def browse(tmp_path_factory):
+    """Opens an export's page in Chromium, served as `make page` serves it. `page.asked` holds its requests."""
     from playwright.sync_api import sync_playwright
 
-    chromium, site = installed("browser", "chromium"), tmp_path_factory.mktemp("site")
-    for target in (EXAMPLES / "browser", EXAMPLES / "host.mjs", with_findings[0]):
-        (site / target.name).symlink_to(target)
-    handler = partial(SimpleHTTPRequestHandler, directory=site)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        page = playwright.chromium.launch(executable_path=chromium).new_page()
+    chromium, root = installed("browser", "chromium"), tmp_path_factory.mktemp("sites")
+    handler = partial(SimpleHTTPRequestHandler, directory=root)
+
+    def open_page(folder):
+        (site := root / folder.parent.name).mkdir()
+        for target in (EXAMPLES / "browser", EXAMPLES / "host.mjs", folder):
+            (site / target.name).symlink_to(target)
+        page = browser.new_page()
         page.asked = []
         page.on("request", lambda request: page.asked.append(request.url))
         page.set_default_timeout(120_000)
-        page.goto(f"http://127.0.0.1:{server.server_port}/browser/")
-        yield page
+        page.goto(f"http://127.0.0.1:{server.server_port}/{site.name}/browser/")
+        return page
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        browser = playwright.chromium.launch(executable_path=chromium)
+        yield open_page
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def page(browse, with_findings):
+    return browse(with_findings[0])
 
 
 def shown(page):
@@ -143,8 +168,24 @@ def test_the_page_follows_the_preference(page, with_findings):
         page.get_by_role("slider").last.fill(str(weight))
         assert_same_draft(shown(page), reporter(folder / "test_input.png", (1 - weight, weight)))
         reports.add(shown(page)["report"])
-    assert len(reports) > 1 and page.is_visible("mark")
+    assert len(reports) > 1 and page.is_visible("#report mark") and not page.is_visible("#indication")
     assert "never a diagnosis" in page.inner_text("#notice")
+
+
+def test_the_page_reads_an_indication_and_forgets_it_with_the_image(browse, whole, pictures):
+    folder = whole[0]
+    page, reporter = browse(folder), Reporter(folder, device="cpu")
+
+    def headed(image, indication):
+        sections = reporter(image, indication=indication).sections
+        return f"FINDINGS: {sections['findings']} IMPRESSION: {sections['impression']}".split()
+
+    without = shown(page)["report"].split()
+    page.fill("#indication", INDICATION)
+    page.press("#indication", "Enter")
+    assert shown(page)["report"].split() == headed(folder / "test_input.png", INDICATION) != without
+    page.set_input_files("#file", pictures / "grey.png")
+    assert shown(page)["report"].split() == headed(pictures / "grey.png", "") and not page.input_value("#indication")
 
 
 @pytest.mark.parametrize("name", ["grey.png", "grey.jpg", "deep.png", "colour.png", "translucent.png"])

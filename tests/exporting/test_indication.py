@@ -5,16 +5,19 @@ import json
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from onnx import helper
 from PIL import Image
 from tiny import noise, refusal, succeed
 
 import export
+import infer
 from rrg.data.studies import Study
 from rrg.evaluation.checkpoint import Checkpoint
 from rrg.evaluation.drafts import Export
 from rrg.runtime.exported import read_description
-from rrg.runtime.runner import Runner, open_session
+from rrg.runtime.runner import open_session
+from rrg.text import parts, readable
 
 INDICATIONS = ["Large heart?", "", "No effusion, XXXX; cough. Lungs: clear, clear, clear, clear."]
 WEIGHTS = np.array([[0.25, 0.75]], np.float32)
@@ -37,7 +40,7 @@ def again(whole, tmp_path, monkeypatch):
     return f"--run {folder.parent}/checkpoint.safetensors --out {tmp_path}/model"
 
 
-def test_pytorch_and_the_graphs_give_the_same_tokens(whole):
+def test_pytorch_infer_and_the_whole_graph_give_the_same_tokens(whole, tmp_path):
     folder, model, _ = whole
     pixels, ids = noise(1).expand(3, -1, -1, -1).contiguous(), model.indication_ids(INDICATIONS)
     expected = [found for (found,) in model.generate(pixels, WEIGHTS.tolist(), 3, INDICATIONS)]
@@ -47,8 +50,19 @@ def test_pytorch_and_the_graphs_give_the_same_tokens(whole):
     tokens, scores = by_report_graph(folder, pixels, ids)
     assert tokens == [found.ids for found in expected]
     assert scores == pytest.approx([found.score for found in expected], abs=1e-3)
-    readings = Runner(folder, "cpu").read(pixels.numpy(), WEIGHTS, 3, model.config.max_length, ids.numpy())
-    assert [reading.hypotheses[0].ids for reading in readings] == tokens
+    Image.fromarray(pixels[0, 0].numpy()).save(tmp_path / "chest.png")
+    for indication, found in zip(INDICATIONS, expected, strict=True):
+        flags = [
+            f"{tmp_path}/chest.png",
+            f"--model={folder}",
+            "--pref=1,3",
+            "--format=json",
+            "--indication",
+            indication,
+        ]
+        draft = json.loads(CliRunner().invoke(infer.main, flags, catch_exceptions=False).stdout)
+        assert tuple(draft["tokens"]) == found.ids
+        assert list(draft["sections"].values()) == list(map(readable, parts(model.vocabulary.decode(found.ids))))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
