@@ -1,4 +1,4 @@
-"""An evaluation's results as tables, for the terminal and the page."""
+"""An evaluation's results as tables, for the terminal, the page and the model card."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -44,6 +44,9 @@ class Table(NamedTuple):
         aligned = ("  ".join([line[0].ljust(first), *map(str.rjust, line[1:], widths)]) for line in lines)
         return "\n".join([self.title, *aligned])
 
+    def markdown(self) -> str:
+        return "\n".join(f"| {' | '.join(line)} |" for line in [self.header, ["---"] * len(self.header), *self.rows])
+
 
 def title(name: str) -> str:
     return TITLES.get(name, name)
@@ -69,35 +72,32 @@ def conditions(results: Results) -> str:
 
 
 def run_tables(results: Results) -> list[Table]:
-    controls, objectives = results["controls"], ", ".join(results["objectives"])
-    rows = _labelled("", results["grid"]) + _labelled("MLE checkpoint at ", controls["mle_grid"])
-    if results["as_exported"]:
-        rows += _labelled("as exported (protocol full) at ", results["as_exported"]["grid"])
-    rows += [(f"fixed report for {title(row['built_for'])}", row) for row in controls["fixed_reports"]]
     tables = [
-        *_scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
-        _signs(objectives, rows),
-        _steering(results["steering"]),
+        *_grid_tables(results),
         _leads("Lead over the blind controls", results["comparisons"]),
         _leads("Lead over other models", results["paired"]),
-        *_seeing(results),
-        *(_by_observation(name, results["grid"]) for name in ("sensitivity", "specificity")),
+        _overview(results),
     ]
+    if findings := results["findings"]:
+        tables += [auc_table(findings), _prompts(findings)]
+    tables += [_by_observation(name, results["grid"]) for name in ("sensitivity", "specificity")]
     if results["by"]:
         tables.append(_groups(results["by"]))
     return [table for table in tables if table.rows]
 
 
 def seed_tables(results: Results) -> list[Table]:
+    return [table for table in (*_grid_tables(results), _overview(results)) if table.rows]
+
+
+def _grid_tables(results: Results) -> list[Table]:
     controls, objectives = results["controls"], ", ".join(results["objectives"])
     rows = _labelled("", results["grid"]) + _labelled("MLE checkpoint at ", controls.get("mle_grid"))
-    tables = [
-        *_scores(objectives, rows + _labelled("shuffled at ", controls["shuffled_images"])),
-        _signs(objectives, rows),
-        _steering(results["steering"]),
-        _overview(results),
-    ]
-    return [table for table in tables if table.rows]
+    if results.get("as_exported"):
+        rows += _labelled("as exported (protocol full) at ", results["as_exported"]["grid"])
+    rows += [(f"fixed report for {title(row['built_for'])}", row) for row in controls.get("fixed_reports", ())]
+    shuffled = _labelled("shuffled at ", controls["shuffled_images"])
+    return [*_scores(objectives, rows + shuffled), _signs(objectives, rows), _steering(results["steering"])]
 
 
 def file_tables(results: Results) -> list[Table]:
@@ -143,9 +143,8 @@ def _scores(corner: str, rows: Sequence[tuple[str, Scores]]) -> list[Table]:
 def _parts(corner: str, rows: Sequence[tuple[str, Scores]]) -> Iterator[Table]:
     for name in PARTS:
         if having := [(label, row["parts"][name]) for label, row in rows if name in (row.get("parts") or {})]:
-            yield _score_table(
-                f"Scores of the {name}, on {_cell(having[0][1]['studies'], ',.0f')} studies", corner, having
-            )
+            studies = _cell(having[0][1]["studies"], ",.0f")
+            yield _score_table(f"Scores of the {name}, on {studies} studies", corner, having)
 
 
 def _score_table(heading: str, corner: str, rows: Sequence[tuple[str, Scores]]) -> Table:
@@ -189,24 +188,22 @@ def _overview(results: Results) -> Table:
     return Table("The images", ["", "Value"], rows)
 
 
-def _seeing(results: Results) -> list[Table]:
-    if not (findings := results["findings"]):
-        return [_overview(results)]
-    areas = [
+def auc_table(findings: Scores) -> Table:
+    rows = [
         [name, str(found["support"]), _cell(found["auc"]), _range(found["interval"])]
         for name, found in findings["observations"].items()
     ]
-    areas.append(["Mean", "", _cell(findings["mean_auc"]), _range(findings["mean_auc_interval"])])
-    prompts = [
+    rows.append(["Mean", "", _cell(findings["mean_auc"]), _range(findings["mean_auc_interval"])])
+    return Table("The findings head", ["Observation", "Support", "AUC", "95% interval"], rows)
+
+
+def _prompts(findings: Scores) -> Table:
+    rows = [
         [label, str(row["prompted"]), _cell(row["prompted_stated"], ".1%")]
         + [str(row["stated"]), _cell(row["stated_unprompted"], ".1%")]
         for label, row in _labelled("", findings["prompts"])
     ]
-    return [
-        _overview(results),
-        Table("The findings head", ["Observation", "Support", "AUC", "95% interval"], areas),
-        Table("Reports against their prompts", ["", "Prompted", "Of those, stated", "Stated", "Unprompted"], prompts),
-    ]
+    return Table("Reports against their prompts", ["", "Prompted", "Of those, stated", "Stated", "Unprompted"], rows)
 
 
 def _by_observation(score: str, grid: Sequence[Scores]) -> Table:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rrg.evaluation.results import RESULTS_FORMAT
+from rrg.evaluation.tables import Table, auc_table, title, weights
 from rrg.files import read_versioned_json, sha256
 from rrg.runtime.exported import Description
 
@@ -76,39 +77,24 @@ def model_card(description: Description, checks: dict[str, float], results: dict
 
 def _score_table(results: dict[str, Any]) -> list[str]:
     data = results.get("data", "data whose name the evaluation did not record")
-    lines = [
+    rows = [[weights(row["preference"]), *(f"{row[name]:.3f}" for name in _SCORES)] for row in results["grid"]]
+    return [
         f"The PyTorch checkpoint, with placeholders barred, on {results['studies']:,} studies of {data}, "
         f"{results['split']} split; protocol {results['protocol']}, labeler {results['labeler']}, "
         f"beam {results['beam']}.",
         "",
-        f"| Preference | {' | '.join(_SCORES)} |",
-        "|---" * (1 + len(_SCORES)) + "|",
+        Table("", ["Preference", *map(title, _SCORES)], rows).markdown(),
+        *(f"\nWarning: {warning}" for warning in results["warnings"]),
     ]
-    for row in results["grid"]:
-        weights = ", ".join(f"{weight:.2g}" for weight in row["preference"].values())
-        lines.append(f"| {weights} | " + " | ".join(f"{row[name]:.3f}" for name in _SCORES) + " |")
-    return lines + [f"\nWarning: {warning}" for warning in results["warnings"]]
 
 
 def _findings_table(results: dict[str, Any]) -> list[str]:
     lines = ["", "## Findings and unfamiliar images", ""]
     if findings := results.get("findings"):
-        lines += ["On the same studies, against the labels of their reports.", ""]
-        lines += ["| Observation | Studies with it | AUC | 95% interval |", "|---|---|---|---|"]
-        for name, found in findings["observations"].items():
-            lines.append(f"| {name} | {found['support']} | {_figure(found['auc'])} | {_span(found['interval'])} |")
-        lines += [f"| Mean | | {_figure(findings['mean_auc'])} | {_span(findings['mean_auc_interval'])} |", ""]
+        lines += ["On the same studies, against the labels of their reports.", "", auc_table(findings).markdown(), ""]
     if results.get("unfamiliar") is not None:
         lines.append(f"False alarms: {results['unfamiliar']:.1%} of these studies are flagged as unfamiliar.")
     return [*lines, "An image that is not flagged may still be wrong: a mirrored radiograph, for one, looks familiar."]
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
-
-
-def _span(interval: list[float] | None) -> str:
-    return " to ".join(map(_figure, interval)) if interval else "-"
 
 
 def _terms(description: Description) -> list[str]:
