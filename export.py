@@ -62,6 +62,7 @@ from rrg.data.runs import load_run_dataset
 from rrg.errors import UserError, log
 from rrg.exporting.card import find_scores, model_card
 from rrg.exporting.checks import Lockstep, check_int8, made_up_indications, write_test_case
+from rrg.exporting.fused import with_fused_steps
 from rrg.exporting.precision import to_fp16, to_int8
 from rrg.exporting.preprocess_graph import preprocess_graph
 from rrg.exporting.search_graph import with_search
@@ -134,7 +135,7 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
     cross = [tensor[:2].clone() for tensor in cross]  # some fusions give as many as `condition` has
     axes = [{0: "rows"}, {0: "rows"}, {0: "searches"}]
     decoder = trace(
-        DecoderGraph(model),
+        DecoderGraph(with_fused_steps(model)),
         (tokens, parents, condition, cross, past),
         (*axes, [{0: "groups"} for _ in cross], [{0: "past_rows", 2: "length"} for _ in past]),
         ["tokens", "parents", "condition", *cross_names, *past_names],

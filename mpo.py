@@ -173,13 +173,14 @@ def sinusoids(length: int, width: int) -> Tensor:
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, causal: bool = False) -> Tensor:
-    """Multi-head attention of queries [N, Q, D] over keys and values [N, H, S, D/H]."""
-    query = query.unflatten(-1, (keys.shape[1], -1)).transpose(1, 2)
+    """Multi-head attention of queries [..., D] over keys and values [N, H, S, D/H], each of which serves an Nth."""
+    groups, heads, _, depth = keys.shape
+    by_head = query.reshape(groups, -1, heads, depth).transpose(1, 2)
     if torch.compiler.is_exporting() and not causal:  # the exported fused form would rescale every key at every step
-        mixed = (query @ keys.transpose(2, 3) * keys.shape[3] ** -0.5).softmax(-1) @ values
+        mixed = (by_head @ keys.transpose(2, 3) * depth**-0.5).softmax(-1) @ values
     else:
-        mixed = F.scaled_dot_product_attention(query, keys, values, is_causal=causal)
-    return mixed.transpose(1, 2).flatten(2)
+        mixed = F.scaled_dot_product_attention(by_head, keys, values, is_causal=causal)
+    return mixed.transpose(1, 2).reshape(query.shape)
 
 
 class Attention(nn.Module):
@@ -195,6 +196,14 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, causal: bool = False) -> Tensor:
         return self.out(attend(self.query(x), keys, values, causal))
+
+    def causal(self, x: Tensor, cache: Cache | None) -> Tensor:
+        """Self-attention within each report [B*P, beams, T, D]. With a cache, T is 1 and the token joins it."""
+        keys, values = self.project(x.flatten(0, 1))
+        if cache is None:
+            return self(x, keys, values, causal=True)
+        cache.extend(keys, values)
+        return self(x, cache.keys, cache.values)
 
 
 def feed_forward(config: Config) -> nn.Module:
@@ -354,20 +363,12 @@ class DecoderLayer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
-        """x is [R, T, D], and this layer's condition [R, 1, D]. With a cache, T is 1."""
+        """x is [B*P, beams, T, D], and this layer's condition [B*P, 1, 1, D]."""
         if self.modulated:
             x = x * condition.scale + condition.shift
-
-        normed = self.self_norm(x)
-        own = self.self_attention.project(normed)
-        if cache is not None:
-            cache.extend(*own)
-            own = cache.keys, cache.values
-        x = x + self.dropout(self.self_attention(normed, *own, causal=cache is None))
-
+        x = x + self.dropout(self.self_attention.causal(self.self_norm(x), cache))
         # All the rows of an image go on the query axis, so its keys and values are never copied.
-        query = self.cross_attention.query(self.cross_norm(x)).reshape(keys.shape[0], -1, x.shape[2])
-        seen = attend(query, keys, values).reshape(x.shape) + condition.value_bias
+        seen = attend(self.cross_attention.query(self.cross_norm(x)), keys, values) + condition.value_bias
         x = x + self.dropout(self.cross_attention.out(seen))
         return x + self.dropout(self.feed_forward(x))
 
@@ -392,16 +393,15 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tensor, memory: Memory, caches: Sequence[Cache] = ()) -> Tensor:
         """Whole reports at once; or one more token, which joins the `caches`."""
-        rows, length = tokens.shape
+        length = tokens.shape[1]
         start = caches[0].keys.shape[2] if caches else 0
         positions = F.embedding(torch.arange(start, start + length, device=tokens.device), self.positions)
-        x = self.dropout(self.embedded(tokens) + positions)
-        beams = rows // memory.condition.scale.shape[0]
-        of_rows = [part[:, None].expand(-1, beams, -1, -1).flatten(0, 1) for part in memory.condition]  # [R, L, D]
+        beams = tokens.reshape(memory.condition.scale.shape[0], -1, length)  # those that share a condition
+        x = self.dropout(self.embedded(beams) + positions)
         for i, layer in enumerate(self.layers):
-            condition = Condition(*(part[:, i : i + 1] for part in of_rows))
+            condition = Condition(*(part[:, None, i : i + 1] for part in memory.condition))
             x = layer(x, memory.keys[i], memory.values[i], condition, caches[i] if caches else None)
-        return self.out(self.norm(x))
+        return self.out(self.norm(x).reshape(*tokens.shape, -1))
 
 
 class MPO(nn.Module):

@@ -40,19 +40,18 @@ def beam_search(stepper: Stepper, images: int, preferences: int, beam: int, max_
     best_scores = np.full(count, -np.inf, np.float32)
     searches = np.arange(count)  # those that the stepper still holds
     scores = np.zeros((count, 1), np.float32)  # [searches, beams]
-    history = np.zeros((count, 1, 0), np.int64)  # [searches, beams, length]
+    history = np.full((count, 1, max_length), END)  # [searches, beams, max_length]
     tokens, parents = np.full((count, 1), END), searches[:, None]
 
     for length in range(1, max_length + 1):
         log_probs, ids = stepper.step(tokens.ravel(), parents.ravel())
-        (size, beams), candidates = scores.shape, min(beam, ids.shape[1])
-        row = np.arange(size)[:, None]
-        totals = (scores.reshape(-1, 1) + log_probs[:, :candidates]).reshape(size, -1)
-        chosen = np.argsort(-totals, axis=1, kind="stable")[:, :beam]
-        scores, origins = totals[row, chosen], chosen // candidates
-        parents = row * beams + origins
-        tokens = ids[parents, chosen % candidates]
-        history = np.concatenate([history[row, origins], tokens[..., None]], axis=2)
+        candidates = min(beam, ids.shape[1])
+        totals = (scores.reshape(-1, 1) + log_probs[:, :candidates]).reshape(len(searches), -1)
+        chosen = (-totals).argsort(kind="stable")[:, :beam]
+        pairs = chosen + np.arange(0, totals.size, totals.shape[1])[:, None]  # among those of all the searches
+        scores, tokens, parents = totals.take(pairs), ids[:, :candidates].take(pairs), pairs // candidates
+        history = history.reshape(-1, max_length).take(parents, axis=0)
+        history[:, :, length - 1] = tokens
 
         ended = (tokens == END) | (length == max_length)
         if ended.any():
@@ -60,13 +59,14 @@ def beam_search(stepper: Stepper, images: int, preferences: int, beam: int, max_
             better = ended_scores.max(axis=1) > best_scores[searches]
             winners = ended_scores[better].argmax(axis=1)
             best_scores[searches[better]] = ended_scores[better, winners]
-            best_ids[searches[better], :length] = history[better, winners]
+            best_ids[searches[better]] = history[better, winners]
             scores = np.where(ended, -np.inf, scores)
 
-        open_images = (scores.max(axis=1) > best_scores[searches]).reshape(-1, preferences).any(axis=1)
-        if not open_images.any():
+        open_images = (scores > best_scores[searches, None]).reshape(len(searches) // preferences, -1).any(axis=1)
+        still_open = np.count_nonzero(open_images)
+        if not still_open:
             break
-        if open_images.mean() <= 0.75:  # dropping copies the images' keys and values, so wait until it pays
+        if still_open <= 0.75 * len(open_images):  # dropping copies the images' keys and values, so wait until it pays
             stepper.keep(open_images)
             kept = open_images.repeat(preferences)
             searches, scores, history, tokens, parents = (x[kept] for x in (searches, scores, history, tokens, parents))

@@ -53,6 +53,11 @@ def test_batch_beam_and_preferences_are_dynamic(exported, beam, monkeypatch):
     assert len({report.score for report in reports}) == len(reports)
 
 
+def test_the_decoder_names_its_axes_as_the_docs_do(exported):
+    log_probs, candidates, key, *_ = Runner(exported[0], "cpu").decoder.get_outputs()
+    assert log_probs.shape[0] == candidates.shape[0] == key.shape[0] == "rows"
+
+
 def test_checksums_card_and_test_case(exported):
     folder, model = exported
     listed = dict(line.split()[::-1] for line in (folder / "SHA256SUMS").read_text().splitlines())
