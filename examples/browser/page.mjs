@@ -114,7 +114,7 @@ enqueue(async () => {
   ort.env.wasm.proxy = true; // in a worker, so that the sliders move while the model runs
   model = await Model.load(ort, read);
   const { id, objectives, indication } = model.description;
-  $("#model").textContent = `Model: ${id}`;
+  $("#model").textContent = id;
   weights = objectives.map(() => 1 / objectives.length);
   objectives.forEach((name, i) => {
     const slider = element("input", { type: "range", max: 1, step: 0.05, disabled: objectives.length === 1 });
@@ -128,6 +128,9 @@ enqueue(async () => {
 
   const take = ([...files]) => files.length && enqueue(() => open(files));
   Object.assign($("#file"), { disabled: false, onchange: (event) => take(event.target.files) });
-  addEventListener("drop", (event) => take(event.dataTransfer.files));
+  addEventListener("drop", ({ dataTransfer: { files } }) => {
+    if (files.length) $("#file").files = files; // so that the name on show is this image's
+    take(files);
+  });
   await open([new Blob([await read("test_input.png")])]);
 });
