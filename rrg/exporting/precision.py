@@ -1,5 +1,6 @@
 """The fp16 and int8 forms of the exported graphs."""
 
+import copy
 import logging
 import tempfile
 from collections.abc import Iterator
@@ -9,12 +10,14 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
+from onnxscript.optimizer import remove_unused_nodes
 
 from rrg.exporting.balance import PASSING, balanced, plain_convolutions
 from rrg.runtime.runner import CPU, ort
 
 Feeds = list[dict[str, np.ndarray]]
 
+CONTRIBUTED = "com.microsoft"  # the domain of onnxruntime's own operators
 EXACT_CONVOLUTIONS = 5  # the first ones stay in fp32: their 8-bit activations would lose a radiograph's faint contrasts
 
 
@@ -36,7 +39,7 @@ def to_fp16(graph: onnx.ModelProto) -> onnx.ModelProto:
 def to_int8(
     encoder: onnx.ModelProto, decoder: onnx.ModelProto, pixels: np.ndarray, objectives: int
 ) -> tuple[onnx.ModelProto, onnx.ModelProto]:
-    """Convolutions get 8-bit activations, calibrated on `pixels`. Linear layers get 8-bit weights."""
+    """Convolutions get 8-bit activations, calibrated on `pixels`. Linear layers scale theirs as they run."""
     others: dict[str, np.ndarray] = {"preference": np.full((1, 1, objectives), 1 / objectives, np.float32)}
     for port in encoder.graph.input[2:]:  # the indication, which has no bearing on the features
         others[port.name] = np.zeros((1, port.type.tensor_type.shape.dim[1].dim_value), np.int64)
@@ -95,16 +98,43 @@ def _quantize_convolutions(encoder: onnx.ModelProto, feeds: Feeds) -> onnx.Model
         return onnx.load(target)
 
 
-def _quantize_linear(graph: onnx.ModelProto) -> onnx.ModelProto:
-    """MatMulNBits scales each row's activations by themselves, so a report does not depend on its batch."""
-    from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+def _quantize_linear(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Each product with stored weights becomes one in integers. The weights have 7 bits, as the convolutions' do."""
+    model = copy.deepcopy(model)
+    graph, nodes = model.graph, []
+    matrices = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
+    constants = {"int8_axis": np.array([-1]), "int8_step": np.array(1 / 127, "f"), "int8_zero": np.array(128, np.uint8)}
+    for node in graph.node:
+        if node.op_type == "MatMul" and node.input[1] in matrices:
+            matrix, (y,) = numpy_helper.to_array(matrices[node.input[1]]), node.output
+            scales = np.abs(matrix).max(axis=0).clip(min=1e-12) / 63
+            constants |= {f"{y}_weights": np.round(matrix / scales).astype(np.int8), f"{y}_scales": scales}
+            nodes += _integer_product(node.input[0], y)
+        else:
+            nodes.append(node)
+    del graph.node[:]
+    graph.node.extend(nodes)
+    graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+    if not any(opset.domain == CONTRIBUTED for opset in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(CONTRIBUTED, 1))
+    remove_unused_nodes(model)
+    return model
 
-    with _quietly():
-        config = DefaultWeightOnlyQuantConfig(block_size=128, is_symmetric=True, accuracy_level=4, bits=8)
-        quantizer = MatMulNBitsQuantizer(graph, algo_config=config)
-        quantizer.process()
-    quantizer.model.topological_sort()
-    return quantizer.model.model
+
+def _integer_product(x: str, y: str) -> list[onnx.NodeProto]:
+    """Each row is scaled by its own peak, so a report does not depend on its batch.
+
+    MatMulNBits does that in one node, but takes twice as long on many rows, and on AVX2 longer than fp32.
+    """
+    factors = [f"{y}_bytes", f"{y}_weights", "int8_step", f"{y}_scales", "int8_zero"]
+    return [
+        helper.make_node("Abs", [x], [f"{y}_sizes"]),
+        helper.make_node("ReduceMax", [f"{y}_sizes", "int8_axis"], [f"{y}_peak"]),
+        helper.make_node("Div", [x, f"{y}_peak"], [f"{y}_unit"]),  # whatever a row of zeros gives, Mul restores it
+        helper.make_node("QuantizeLinear", [f"{y}_unit", "int8_step", "int8_zero"], [f"{y}_bytes"]),
+        helper.make_node("MatMulIntegerToFloat", factors, [f"{y}_product"], domain=CONTRIBUTED),
+        helper.make_node("Mul", [f"{y}_product", f"{y}_peak"], [y]),
+    ]
 
 
 @contextmanager
