@@ -30,8 +30,11 @@ test: .venv/installed
 	$(PYTHON) -m mypy
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist loadfile
 
+# The first two lines need no onnxruntime.
 gpu-check: .venv/installed
-	$(PYTHON) benchmarks/gpu_parity.py
-	$(PYTHON) benchmarks/speed.py --device cuda
+	$(PYTHON) benchmarks/gpu_parity.py --only sampler
+	$(PYTHON) benchmarks/speed.py --device cuda --rounds 5 --only mimic --only pytorch
+	$(PYTHON) benchmarks/speed.py --device cuda --rounds 5 --only onnx
+	$(PYTHON) benchmarks/gpu_parity.py --only exports
 
 include benchmarks/pairs.mk

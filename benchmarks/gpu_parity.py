@@ -1,50 +1,123 @@
-"""What `make gpu-check` runs before the benchmark: both stages on a GPU, and its reports against the CPU's.
+"""Whether a GPU computes what the CPU does. `make gpu-check` runs it beside the benchmark.
 
-python benchmarks/gpu_parity.py
+    python benchmarks/gpu_parity.py [--only PART]
+
+sampler: the RL stage's sampler, in fp32 and bf16. stages: both stages train. exports: after that, the graphs of the
+trained model run. Only the last needs onnxruntime.
 """
 
+import copy
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import click
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-import export
+from timing import TINY, Size, ending_unevenly, noise, random_model
+
 import train
-from mpo import MPO
+from mpo import MPO, Memory
 from rrg.cli import Command
+from rrg.data import synthetic
 from rrg.errors import UserError
-from rrg.runtime import runner
+from rrg.text import END
 from rrg.training.processes import torch_device
+
+PARTS = ("sampler", "stages", "exports")
+SHORTFALL = {"fp32": 0.01, "bf16": 0.5}  # of a greedy token's log-probability from the best one's
+STANDARD_ERRORS = 5
+
+
+@torch.no_grad()
+def check_sampler(device: str, size: Size) -> None:
+    """Reports from the cached sampler on `device`, judged by the CPU's uncached decoder in fp32."""
+    reference = random_model(replace(size, backbone="resnet10"))
+    for parameter in reference.decoder.layers.parameters():  # so that the image and the earlier tokens matter
+        parameter *= 2
+    reference.decoder.out.weight *= 6
+    model = ending_unevenly(copy.deepcopy(reference).to(device))
+    ending_unevenly(reference)
+    features = 4 * torch.randn_like(reference.features(torch.from_numpy(noise(8, size))))
+    preference = torch.full((len(features), 1, 2), 0.5)
+    memory = reference.encode(features, preference)
+
+    for precision, limit in SHORTFALL.items():
+        with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
+            own = model.encode(features.to(device), preference.to(device))
+            greedy, drawn = model.sample(own, 1, greedy=True).cpu(), model.sample(own, 16).cpu()
+        policy, chosen = judged(reference, memory, greedy)
+        shortfall = (policy.amax(1) - chosen).max().item()
+        # Tokens drawn from the policy are on average as likely as it expects them to be.
+        policy, chosen = judged(reference, memory, drawn)
+        expected = (policy.exp() * policy).sum(1)
+        variance = (policy.exp() * (policy - expected[:, None]) ** 2).sum()
+        surprise = abs((chosen - expected).sum() / variance.sqrt()).item()
+        click.echo(
+            f"sampler in {precision} on {device}: greedy tokens within {shortfall:.2g} of the best; "
+            f"{len(chosen)} drawn tokens within {surprise:.1f} standard errors of their expected likelihood"
+        )
+        if not (shortfall <= limit and surprise <= STANDARD_ERRORS):
+            raise UserError(f"the sampler in {precision} on {device} does not follow the model")
+
+
+def judged(model: MPO, memory: Memory, reports: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each token up to its report's end, the policy [tokens, vocabulary] and its own log-probability."""
+    was_drawn = F.pad(reports[:, :-1] != END, (1, 0), value=True)
+    policy = model.log_probs(memory, reports)[was_drawn]
+    return policy, policy.gather(1, reports[was_drawn][:, None])[:, 0]
+
+
+def train_stages(device: str, run: Path, tiny: bool) -> None:
+    synthetic.generate(run / "data", studies=20 if tiny else 400)
+    flags = f"--epochs 2 --no-freeze-backbone --dataset synthetic --device {device}"
+    flags += " --image-size 32 --width 16 --layers 1 --max-length 12" if tiny else ""
+    for stage in ("mle", "rl"):
+        train.main([*flags.split(), "--stage", stage, "--run", str(run), "--data", str(run / "data")])
+        click.echo(f"the {stage} stage trains on {device}")
+
+
+@torch.no_grad()
+def check_exports(device: str, run: Path) -> None:
+    import export
+    from rrg.runtime import runner
+
+    model = MPO.load(run / "rl/best.safetensors")
+    pixels, traced = export.drawn_studies(8, model.config), export.trace_graphs(model)
+    for precision in ("fp32", "fp16"):
+        with mock.patch.object(export, "trace_graphs", lambda _: copy.deepcopy(traced)):  # tracing is the slow part
+            export.main(["--run", str(run), "--out", str(run / precision), "--precision", precision])
+        graphs = runner.Runner(run / precision, device)
+        difference = export.check_against_pytorch(model, graphs, pixels, precision, beam=3)
+        click.echo(f"{precision} on {device} against PyTorch on the CPU: log-probabilities within {difference:.2g}")
+
+    whole = runner.open_session(run / "fp32/report.onnx", device)
+    tokens, _ = whole.run(None, {"pixels": pixels, "preference": np.full((len(pixels), 2), 0.5, np.float32)})
+    expected = [found.ids for (found,) in model.generate(torch.from_numpy(pixels), [(0.5, 0.5)])]
+    if [tuple(row[row != END]) for row in tokens] != expected:
+        raise UserError(f"report.onnx on {device} and PyTorch on the CPU write different reports")
+    click.echo(f"report.onnx on {device}: the same tokens")
 
 
 @click.command(cls=Command, help=__doc__)
 @click.option("--device", type=click.Choice(["cuda", "cpu"]), default="cuda", help="cpu tries this script itself.")
-def main(device: str) -> None:
+@click.option("--only", type=click.Choice(PARTS), multiple=True, default=PARTS, help="May be repeated.")
+@click.option("--tiny", is_flag=True, help="Very small models, to try this script itself.")
+def main(device: str, only: tuple[str, ...], tiny: bool) -> None:
     torch_device(device)
-    with tempfile.TemporaryDirectory() as run, torch.no_grad():
-        for stage in ("mle", "rl"):
-            with torch.enable_grad():
-                flags = f"--stage {stage} --epochs 2 --no-freeze-backbone --dataset synthetic --device {device}"
-                train.main([*flags.split(), "--run", run, "--data", f"{run}/data"])
-        model = MPO.load(Path(run, "rl/best.safetensors"))
-        pixels = export.drawn_studies(8, model.config)
-        for precision in ("fp32", "fp16"):
-            export.main(["--run", run, "--out", f"{run}/{precision}", "--precision", precision])
-            graphs = runner.Runner(Path(run, precision), device)
-            difference = export.check_against_pytorch(model, graphs, pixels, precision, beam=3)
-            print(f"{precision} on {device} against PyTorch on the CPU: log-probabilities within {difference:.2g}")
-
-        whole = runner.open_session(Path(run, "fp32/report.onnx"), device)
-        tokens, _ = whole.run(None, {"pixels": pixels, "preference": np.full((len(pixels), 2), 0.5, np.float32)})
-        expected = [found.ids for (found,) in model.generate(torch.from_numpy(pixels), [(0.5, 0.5)])]
-        if [tuple(row[row != 0]) for row in tokens] != expected:
-            raise UserError(f"report.onnx on {device} and PyTorch on the CPU write different reports")
-        print(f"report.onnx on {device}: the same tokens")
+    if "sampler" in only:
+        check_sampler(device, TINY if tiny else Size())
+    with tempfile.TemporaryDirectory() as run:
+        if "stages" in only or "exports" in only:
+            train_stages(device, Path(run), tiny)
+        if "exports" in only:
+            check_exports(device, Path(run))
 
 
 if __name__ == "__main__":
