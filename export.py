@@ -63,7 +63,7 @@ from rrg.errors import UserError, log
 from rrg.exporting.card import find_scores, model_card
 from rrg.exporting.checks import Lockstep, check_int8, made_up_indications, write_test_case
 from rrg.exporting.fused import with_fused_steps
-from rrg.exporting.precision import to_fp16, to_int8
+from rrg.exporting.precision import route_through_features, to_fp16, to_int8
 from rrg.exporting.preprocess_graph import preprocess_graph
 from rrg.exporting.search_graph import with_search
 from rrg.files import atomic_folder, sha256, write_bytes, write_json, write_text
@@ -128,6 +128,7 @@ def trace_graphs(model: MPO) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         inputs["indication"] = torch.ones(2, config.indication, dtype=torch.int64), {0: "batch"}
     example, dynamic = zip(*inputs.values(), strict=True)
     encoder = trace(EncoderGraph(model), example, dynamic, list(inputs), ["condition", *cross_names, "features"])
+    route_through_features(encoder.graph)
 
     condition, *cross, _ = EncoderGraph(model)(*example)
     tokens, parents = torch.zeros(30, dtype=torch.int64), torch.zeros(30, dtype=torch.int64)

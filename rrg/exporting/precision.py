@@ -55,6 +55,14 @@ def _mean_features(encoder: onnx.ModelProto, feeds: Feeds) -> np.ndarray:
     return np.mean([session.run(["features"], feed)[0] for feed in feeds], axis=0)
 
 
+def route_through_features(graph: onnx.GraphProto) -> None:
+    """The exporter merges chains of reshapes, so the findings head could bypass `features`, and int8's correction."""
+    index, last = next((index, node) for index, node in enumerate(graph.node) if "features" in node.output)
+    for node in graph.node[index + 1 :]:
+        if node.op_type == last.op_type == "Reshape" and node.input[0] == last.input[0]:
+            node.input[0] = "features"
+
+
 def _shift_features(graph: onnx.GraphProto, shift: np.ndarray) -> None:
     """Rounding moves each feature's mean, which would bias the probabilities and make ordinary images unfamiliar."""
     index, last = next((index, node) for index, node in enumerate(graph.node) if "features" in node.output)
