@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-import torchvision
 from timing import BEAM, TINY, Bench, Figures, Job, noise, random_model
+from torchvision.models import get_model
+from torchvision.models.resnet import BasicBlock, ResNet
 from transformers import BartConfig, BartForConditionalGeneration
 
 from rrg.search import Hypothesis
@@ -17,7 +18,7 @@ Writer = Callable[[np.ndarray], object]  # from studies' pixels to their reports
 def baseline(bench: Bench, dtype: torch.dtype = torch.float32) -> Writer:
     """What a user would otherwise write: torchvision's ResNet, and a BART of the same size under `generate`."""
     size = bench.size
-    resnet = torchvision.models.get_model("resnet18" if size == TINY else size.backbone)
+    resnet = ResNet(BasicBlock, [1, 1, 1, 1]) if size == TINY else get_model(size.backbone)
     cnn = torch.nn.Sequential(*list(resnet.children())[:-2])
     project = torch.nn.Linear(resnet.fc.in_features, size.width)
     sizes = {"layers": size.layers, "attention_heads": 8, "ffn_dim": size.width}
@@ -41,7 +42,7 @@ def assert_lengths(found: list[list[Hypothesis]], tokens: int) -> None:
 
 def against_baseline(bench: Bench, name: str, write: Writer, dtype: torch.dtype) -> Figures:
     """The time of one report, and the studies a second in a batch."""
-    writers, figures = {name: write, f"{name}_baseline": baseline(bench, dtype)}, {}
+    writers = {name: write, f"{name}_baseline": baseline(bench, dtype)}
 
     def race(pixels: np.ndarray) -> Figures:
         def job(writer: Writer) -> Job:
@@ -49,7 +50,7 @@ def against_baseline(bench: Bench, name: str, write: Writer, dtype: torch.dtype)
 
         return bench.medians({label: job(writer) for label, writer in writers.items()})
 
-    figures |= race(noise(1, bench.size))
+    figures = race(noise(1, bench.size))
     figures[f"{name}_speedup"] = figures[f"{name}_baseline_ms"] / figures[f"{name}_ms"]
     times = race(noise(bench.size.batch, bench.size))
     return figures | {f"{label}_studies_per_s": 1000 * bench.size.batch / times[f"{label}_ms"] for label in writers}
