@@ -52,7 +52,7 @@ class Config:
     modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
     findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
     threshold: float = 0.2  # the probability from which a clinical corner prompts a finding, until one is fitted
-    prompt_sharpness: float = 8.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
+    prompt_sharpness: float = 50.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
     prompt_gain: float = 4.0  # with less, beam search passes over the prompt and writes the commonest report
     modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
     fusion_gain: float | None = 20.0  # the same for Eq. 4's Linear(p); None leaves p as it is, and uncentred

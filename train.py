@@ -74,7 +74,7 @@ from rrg.training.fitting import Labelled, calibrate, fit_familiarity, fit_head
 from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, join_ranks
 from rrg.training.references import References
-from rrg.training.rehearsal import with_more_findings
+from rrg.training.rehearsal import plainly
 from rrg.training.resume import fingerprint, load_state, save_state, saved_step, stop_requests
 from rrg.training.rewards import Rewards, Sample
 from rrg.training.run_folder import StageFolder, locked
@@ -174,7 +174,7 @@ class Likelihood(Stage):
             rng = np.random.default_rng(int(torch.randint(2**31, ())))
             rehearsed = rng.random(len(studies)) < self.settings.rehearsal
             for index in np.flatnonzero(rehearsed):
-                reports[index], prompt[index] = with_more_findings(reports[index], prompt[index], rng)
+                reports[index], prompt[index] = plainly(reports[index], prompt[index], rng)
             told = rehearsed | (rng.random(len(studies)) >= UNPROMPTED)
             memory = model.prompted(
                 memory, features.new_tensor(prompt[:, None]), features.new_tensor(told[:, None, None])

@@ -1,4 +1,4 @@
-"""Reports with findings added, on which the decoder practises following any prompt.
+"""Reports that open with their findings in plain sentences, on which the decoder practises following any prompt.
 
 Real reports do not teach that. Most findings are rare in them and each is worded anew, so beam search passes over the
 prompt to the commonest normal report; or it borrows a side and a lobe that the findings head knows nothing of.
@@ -11,7 +11,7 @@ import numpy as np
 
 from rrg.metrics.observations import NO_FINDING, POSITIVE
 from rrg.rules import RuleLabeler, contradictions
-from rrg.text import SEPARATOR, parts, sentences, whole
+from rrg.text import SEPARATOR, parts, sentences
 
 # All that the head knows when it prompts an observation, in the order of OBSERVATIONS.
 STATEMENTS = (
@@ -30,24 +30,21 @@ STATEMENTS = (
     "a line or tube is in place .",
 )
 WORDS = frozenset(" ".join(STATEMENTS).split())
-ONE_ADDED, MOST_ADDED = 0.45, 5  # the chance that a report gains just one finding, and the most that it gains
+ADDED = 0.1  # the chance of each finding to be added to a report, so that rare ones are practised too
 
 
-def with_more_findings(
-    tokens: Sequence[str], findings: np.ndarray, rng: np.random.Generator
-) -> tuple[list[str], np.ndarray]:
-    """A report that opens with a few findings that it lacked, and no longer denies them; and all its findings [13]."""
-    stating = [sentence for sentence in _sentences(whole(tokens)) if _states_a_finding(sentence)]
-    absent = [index for index in np.flatnonzero(~findings) if not any(_denies(one, index) for one in stating)]
-    added = sorted(rng.permutation(absent)[: min(rng.geometric(ONE_ADDED), MOST_ADDED)])
+def plainly(tokens: Sequence[str], findings: np.ndarray, rng: np.random.Generator) -> tuple[list[str], np.ndarray]:
+    """A report whose findings [13], and maybe more, stand first in plain sentences; and all those findings."""
+    prompt = findings | (rng.random(NO_FINDING) < ADDED)
+    stated = np.flatnonzero(prompt)
 
     def rewritten(part: Sequence[str]) -> list[str]:
-        rest = [sentence for sentence in _sentences(part) if not any(_denies(sentence, index) for index in added)]
-        return " ".join([*(STATEMENTS[index] for index in added), *rest]).split()
+        rest = [one for one in _sentences(part) if not _states_a_finding(one)]
+        rest = [one for one in rest if not any(_denies(one, index) for index in stated)]
+        return " ".join([*(STATEMENTS[index] for index in stated), *rest]).split()
 
     first, impression = parts(tokens)
-    report = [*rewritten(first), SEPARATOR, *rewritten(impression)] if SEPARATOR in tokens else rewritten(tokens)
-    return report, findings | np.isin(np.arange(NO_FINDING), added)
+    return [*rewritten(first), SEPARATOR, *rewritten(impression)] if SEPARATOR in tokens else rewritten(tokens), prompt
 
 
 def _sentences(tokens: Sequence[str]) -> list[str]:

@@ -59,7 +59,7 @@ class Settings:
     alpha: float = _flag(3.0, _AMOUNT, "The scale of PVF's residual (Eq. 5).")
     modulation: bool = _flag(True, bool, "Let the preference scale and shift each decoder layer's input.")
     findings: bool = _flag(True, bool, "Prompt the decoder with the findings that a head on the backbone predicts.")
-    rehearsal: float = _flag(0.4, _SHARE, "MLE: the share of reports that get findings added, to practise prompts.")
+    rehearsal: float = _flag(0.5, _SHARE, "MLE: the share of reports that are learned with plainly stated findings.")
     indication: bool = _flag(False, bool, "The model also reads the reason for the examination.")
     threshold: float = _flag(
         0.0, click.FloatRange(0, 0.99), "How likely a finding must be at the corner of an F1 or recall; 0 fits it."

@@ -5,7 +5,7 @@ from rrg.metrics.clinical import positives
 from rrg.metrics.flaws import flaws
 from rrg.rules import RuleLabeler
 from rrg.text import SEPARATOR, parts, tokenize, whole
-from rrg.training.rehearsal import STATEMENTS, with_more_findings
+from rrg.training.rehearsal import STATEMENTS, plainly
 
 NORMAL = "The heart is normal in size. The lungs are clear. No pleural effusion or pneumothorax. The aorta is tortuous."
 ABNORMAL = "Small left effusion, but no pneumothorax. Heart size is normal. The aorta is tortuous."
@@ -27,7 +27,7 @@ def test_a_rehearsed_report_states_its_prompt_and_denies_none_of_it(report, impr
     tokens, rng = tokenize(f"{report} {impression}".strip(), impression=impression), np.random.default_rng(0)
     own = found(tokens)
     for _ in range(40):
-        rehearsed, prompt = with_more_findings(tokens, own, rng)
-        assert np.array_equal(found(rehearsed), prompt) and (prompt >= own).all() and prompt.sum() > own.sum()
+        rehearsed, prompt = plainly(tokens, own, rng)
+        assert np.array_equal(found(rehearsed), prompt) and (prompt >= own).all()
         assert not any(flaws(rehearsed)) and "tortuous" in parts(rehearsed)[0]
         assert rehearsed.count(SEPARATOR) == bool(impression)
