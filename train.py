@@ -66,6 +66,7 @@ from rrg.metrics.objectives import CLINICAL
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, bleu_counts
 from rrg.preference import Preference
+from rrg.rules import RuleLabeler
 from rrg.search import Hypothesis
 from rrg.text import END, whole
 from rrg.threads import read_ahead
@@ -527,6 +528,8 @@ def new_stage(model: MPO, settings: Settings) -> Stage:
     config, device = model.config, str(model.device)
     needs_labeler = config.findings or any(name in CLINICAL for name in config.objectives)
     labeler = load_labeler(settings.labeler, device) if needs_labeler else None
+    if settings.stage == "rl" and settings.flaw_penalty:
+        labeler = labeler or RuleLabeler()  # for the flaws alone, which the rules find in any case
     references = References(model.vocabulary, config.cleaning, config.max_length, labeler)
     rewards = Rewards(config.objectives, model.vocabulary, labeler, device)  # so that MLE too fails early without one
     if settings.stage == "mle":

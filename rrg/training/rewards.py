@@ -50,6 +50,8 @@ class Rewards:
             columns |= clinical_rewards(stated, true)
             if samples[0].prompt is not None:
                 flawed += (stated[:, :NO_FINDING] != [sample.prompt for sample in samples]).sum(1)
+            elif not set(self.objectives) & set(CLINICAL):  # then nothing else keeps a report from turning false
+                flawed += (stated != true)[:, :NO_FINDING].sum(1)
         return Judged(np.column_stack([columns[name] for name in self.objectives]), flawed)
 
     def _overlap(self, reports: list[list[str]], samples: Sequence[Sample], as_reported: bool) -> dict[str, np.ndarray]:
