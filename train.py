@@ -70,12 +70,12 @@ from rrg.rules import RuleLabeler
 from rrg.search import Hypothesis
 from rrg.text import END, whole
 from rrg.threads import read_ahead
+from rrg.training import rehearsal
 from rrg.training.feature_cache import cache_features
 from rrg.training.fitting import Labelled, calibrate, fit_familiarity, fit_head
 from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, join_ranks
 from rrg.training.references import References
-from rrg.training.rehearsal import plainly
 from rrg.training.resume import fingerprint, load_state, save_state, saved_step, stop_requests
 from rrg.training.rewards import Rewards, Sample
 from rrg.training.run_folder import StageFolder, locked
@@ -88,7 +88,8 @@ VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is sel
 USUAL_SPREAD = 0.1  # of BLEU-1 among a study's samples. --balance brings every objective to it
 SPREAD_STUDIES = 64
 LENGTH_GROUPS = 4
-UNPROMPTED = 0.2  # the share of real reports that MLE learns without a prompt, so that RL may use --no-findings
+MAX_LOG_RATIO = 12.0  # keeps the chi-squared divergence finite
+UNPROMPTED = 0.15  # the share of reports that MLE learns without a prompt, so that RL may use --no-findings
 WITHOUT_INDICATION = 0.2  # the share of training studies whose indication is hidden, so that the model can do without
 
 
@@ -168,21 +169,27 @@ class Likelihood(Stage):
     """The MLE stage. The preference stays at equal weights, as nothing here could give it a meaning."""
 
     def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
-        model, reports = self.model, [self.references.target(study) for study in studies]
+        model, rng = self.model, np.random.default_rng(int(torch.randint(2**31, ())))
+        reports, prompts = zip(*(self.lesson(study, rng) for study in studies), strict=True)
         memory = model.fuse(features, self.equal_weights(len(studies)), self.indications(studies, WITHOUT_INDICATION))
-        if model.config.findings:  # the prompt is the report's own findings, as predicted ones are too often wrong
-            prompt = self.references.findings(studies)[:, :NO_FINDING]
-            rng = np.random.default_rng(int(torch.randint(2**31, ())))
-            rehearsed = rng.random(len(studies)) < self.settings.rehearsal
-            for index in np.flatnonzero(rehearsed):
-                reports[index], prompt[index] = plainly(reports[index], prompt[index], rng)
-            told = rehearsed | (rng.random(len(studies)) >= UNPROMPTED)
-            memory = model.prompted(
-                memory, features.new_tensor(prompt[:, None]), features.new_tensor(told[:, None, None])
-            )
+        if model.config.findings:
+            findings = np.array([np.zeros(NO_FINDING) if prompt is None else prompt for prompt in prompts])
+            told = features.new_tensor([prompt is not None for prompt in prompts])
+            memory = model.prompted(memory, features.new_tensor(findings)[:, None], told[:, None, None])
         return {"loss": self.generation_loss(memory, reports) / tokens}
 
-    def generation_loss(self, memory: Memory, reports: list[list[str]]) -> Tensor:
+    def lesson(self, study: Study, rng: np.random.Generator) -> tuple[list[str], np.ndarray | None]:
+        """A report to learn, and its own findings as the prompt: predicted ones are too often wrong to be followed."""
+        report, prompt = self.references.target(study), None
+        if self.model.config.findings and rng.random() >= UNPROMPTED:
+            prompt = self.references.findings([study])[0, :NO_FINDING]
+        if rng.random() >= self.settings.rehearsal:
+            return report, prompt
+        if prompt is not None:
+            prompt = rehearsal.with_more(prompt, rng)
+        return rehearsal.variant(report, prompt, rng), prompt
+
+    def generation_loss(self, memory: Memory, reports: Sequence[list[str]]) -> Tensor:
         """Eq. 7, summed over the reports."""
         rows = [torch.tensor(self.model.vocabulary.encode(report, self.model.config.max_length)) for report in reports]
         targets = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=IGNORED).to(self.model.device)
@@ -272,7 +279,7 @@ class Reinforcement(Stage):
         return sums | {name: torch.tensor(values.mean(1).sum()).float() for name, values in logged.items()}
 
     def policy_sums(self, samples: Tensor, advantages: Tensor, memory: Memory, at_start: Memory | None) -> Tensor:
-        """The loss whose gradient is Eq. 14, and the KL divergence from the start, each summed over the samples.
+        """The loss whose gradient is Eq. 14, and the divergence from the start, each summed over the samples.
 
         Samples of like length are scored together, or most of the work would go into padding.
         """
@@ -286,7 +293,7 @@ class Reinforcement(Stage):
             sums[0] -= (advantages[rows] * log_policy).sum()
             if at_start:
                 before = self.start.log_probs(at_start.select(rows, len(samples)), ids)
-                sums[1] += ((log_probs.exp() * (log_probs - before)).sum(2) * counted).sum()
+                sums[1] += (divergence(log_probs, before) * counted).sum()
         return sums
 
     def judge(self, ids: Tensor, studies: list[Study], prompt: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
@@ -330,6 +337,15 @@ class Reinforcement(Stage):
             "distinct_reports": len(set(reports)),
         }
         return Validation(scores["shaped_reward"], scores)
+
+
+def divergence(log_probs: Tensor, before: Tensor) -> Tensor:
+    """KL plus a tenth of chi-squared, over the last axis.
+
+    KL alone charges little more for a word that the start would never write than for settling on a likely one.
+    """
+    log_ratio = log_probs - before
+    return (log_probs.exp() * (log_ratio + log_ratio.clamp(max=MAX_LOG_RATIO).expm1() / 10)).sum(-1)
 
 
 def random_crops(pixels: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Reports that open with their findings in plain sentences, on which the decoder practises following any prompt.
+"""Variants of the training reports, on which the MLE stage practises what steering will ask of the decoder.
 
-Real reports do not teach that. Most findings are rare in them and each is worded anew, so beam search passes over the
-prompt to the commonest normal report; or it borrows a side and a lobe that the findings head knows nothing of.
+Real reports do not teach it to follow a prompt. Most findings are rare in them and each is worded anew, so beam search
+passes over the prompt to the commonest normal report, or borrows a side that the findings head knows nothing of.
+Nor do uniform reports teach it to leave a sentence out, so RL would find garbled text before it found shorter text.
 """
 
 from collections.abc import Sequence
@@ -30,25 +31,26 @@ STATEMENTS = (
     "a line or tube is in place .",
 )
 WORDS = frozenset(" ".join(STATEMENTS).split())
-ADDED = 0.1  # the chance of each finding to be added to a report, so that rare ones are practised too
+ADDED = 0.1  # the chance of each finding to join a prompt, so that rare ones are practised too
+LEFT_OUT = 0.15  # the chance of a sentence that states no finding
 
 
-def plainly(tokens: Sequence[str], findings: np.ndarray, rng: np.random.Generator) -> tuple[list[str], np.ndarray]:
-    """A report whose findings [13], and maybe more, stand first in plain sentences; and all those findings."""
-    prompt = findings | (rng.random(NO_FINDING) < ADDED)
-    stated = np.flatnonzero(prompt)
-
-    def rewritten(part: Sequence[str]) -> list[str]:
-        rest = [one for one in _sentences(part) if not _states_a_finding(one)]
-        rest = [one for one in rest if not any(_denies(one, index) for index in stated)]
-        return " ".join([*(STATEMENTS[index] for index in stated), *rest]).split()
-
-    first, impression = parts(tokens)
-    return [*rewritten(first), SEPARATOR, *rewritten(impression)] if SEPARATOR in tokens else rewritten(tokens), prompt
+def with_more(findings: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return findings | (rng.random(NO_FINDING) < ADDED)
 
 
-def _sentences(tokens: Sequence[str]) -> list[str]:
-    return [" ".join([*words, "."]) for words in sentences(tokens)]
+def variant(tokens: Sequence[str], prompt: np.ndarray | None, rng: np.random.Generator) -> list[str]:
+    """A report that may lack some normal sentences. A `prompt` [13] takes the place of its findings, in plain words."""
+    if SEPARATOR in tokens:
+        findings, impression = parts(tokens)
+        return [*variant(findings, prompt, rng), SEPARATOR, *variant(impression, prompt, rng)]
+    own = [" ".join([*words, "."]) for words in sentences(tokens)]
+    if prompt is not None:
+        stated = np.flatnonzero(prompt)
+        agreeing = [one for one in own if not _states_a_finding(one) and not any(_denies(one, i) for i in stated)]
+        own = [STATEMENTS[index] for index in stated] + agreeing
+    kept = [one for one in own if _states_a_finding(one) or rng.random() >= LEFT_OUT]
+    return " ".join(kept or own).split()
 
 
 @lru_cache(maxsize=2**16)

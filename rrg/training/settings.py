@@ -59,7 +59,9 @@ class Settings:
     alpha: float = _flag(3.0, _AMOUNT, "The scale of PVF's residual (Eq. 5).")
     modulation: bool = _flag(True, bool, "Let the preference scale and shift each decoder layer's input.")
     findings: bool = _flag(True, bool, "Prompt the decoder with the findings that a head on the backbone predicts.")
-    rehearsal: float = _flag(0.5, _SHARE, "MLE: the share of reports that are learned with plainly stated findings.")
+    rehearsal: float = _flag(
+        0.5, _SHARE, "MLE: the share of reports that are learned as variants, for steering's sake."
+    )
     indication: bool = _flag(False, bool, "The model also reads the reason for the examination.")
     threshold: float = _flag(
         0.0, click.FloatRange(0, 0.99), "How likely a finding must be at the corner of an F1 or recall; 0 fits it."
@@ -86,7 +88,7 @@ class Settings:
     interval: float = _flag(0.1, float, "RL: preferences are drawn from this grid on the simplex.")
     samples: int = _flag(4, click.IntRange(1, 64), "RL: reports sampled for a study (N in Eq. 14).")
     baseline: str = _flag("others", ["greedy", "others"], "RL: the greedy report's reward, or the other samples' mean.")
-    kl: float = _flag(0.005, _AMOUNT, "RL: the cost, for each token, of departing from the starting checkpoint.")
+    kl: float = _flag(0.002, _AMOUNT, "RL: the weight of the divergence from the starting checkpoint.")
     flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of each kind of flaw in a report, at every preference.")
     balance: bool = _flag(True, bool, "RL: weigh each objective in units of its spread among the first samples.")
     anchor: float = _flag(0.0, _AMOUNT, "Has no effect.")
@@ -112,7 +114,7 @@ FIXED = (
 )
 FIXED_FOR_RL = ("text", "min_count", "max_length", "views", "indication")
 INHERITED = ("recipe", "text", "fusion", "modulation", "findings", "indication")
-INHERITED += ("baseline", "kl", "flaw_penalty", "balance")
+INHERITED += ("rehearsal", "baseline", "kl", "flaw_penalty", "balance")
 WITH_DATASET = ("sections", "min_count", "max_length", "views", "objectives", "labeler", "alpha", "threshold")
 WITH_DATASET += ("freeze_backbone", "augment", "interval", "samples")
 WITH_DATA = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
@@ -147,9 +149,10 @@ PRESETS = {
     ),
 }
 
-PAPER = {
+PAPER: dict[str, Any] = {
     "modulation": False,
     "findings": False,
+    "rehearsal": 0.0,
     "select": "bleu4",
     "baseline": "greedy",
     "kl": 0.0,
