@@ -105,6 +105,7 @@ def main(
     if is_batch:
         report_on_batch(job, studies, batch_size)
     else:
+        job.claim(studies[0])
         (result,) = reporter.batch([views], weights, indications=[indication])
         for warning in job.write(studies[0], result):
             log.warning(warning)
@@ -127,7 +128,7 @@ def report_on_batch(job: Job, studies: Sequence[Study], size: int) -> None:
     if not job.reporter.reads_indication and any(study.indication for study in studies):
         log.warning("the manifest has indications, which this model does not read")
     log.info(DRAFT)
-    left = [study for study in studies if not job.is_done(study)]
+    left = [study for study in studies if not job.claim(study)]
     if len(left) < len(studies):
         log.info("skipped %d studies whose drafts are in the --out folder already", len(studies) - len(left))
     failures = 0
@@ -173,7 +174,8 @@ class Job:
     def keys(self, study: Study) -> list[UUID]:
         return self.reporter.keys(self.sources(study), self.weights, self.form, self.indication(study), study.id)
 
-    def is_done(self, study: Study) -> bool:
+    def claim(self, study: Study) -> bool:
+        """Mark its drafts as this command's, and say whether they are in the --out folder already."""
         with suppress(UserError):  # reading it gives the reason
             return self.shelf is not None and self.shelf.claim(self.keys(study))
         return False
@@ -187,8 +189,6 @@ class Job:
                 Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
                 write_bytes(self.input_folder / f"{file_stem(study.id)}-{number}.png", png.getvalue())
         keys = self.keys(study) if self.form in FORMATS else []
-        if self.shelf:
-            self.shelf.claim(keys)
         for number, report in enumerate(result.reports):
             record = self.record(study, result.views, report)
             if self.shelf:

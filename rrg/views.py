@@ -138,13 +138,11 @@ def as_header(image: Listed) -> Header:
 def choose(headers: Sequence[Header], views: int) -> list[int]:
     """The best image, and beside it only what is as sound. A study with nothing usable keeps one, for the error."""
     best, *others = ranked(headers)
-    chosen = [best]
+    chosen, first = [best], headers[best]
     for index in others:
         other = headers[index]
-        is_lesser_copy = is_lateral(other) == is_lateral(headers[best]) and generation(other) > generation(
-            headers[best]
-        )
-        if not (refusal(other) or unfitness(other) > unfitness(headers[best]) or is_lesser_copy):
+        is_lesser_copy = is_lateral(other) == is_lateral(first) and generation(other) > generation(first)
+        if not (refusal(other) or unfitness(other) > unfitness(first) or is_lesser_copy):
             chosen.append(index)
     return sorted(chosen[:views], key=lambda index: projection(headers[index]))
 
