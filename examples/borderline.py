@@ -1,4 +1,4 @@
-"""Print the frontal drawing on which a model's fluent and clinical reports share the fewest words.
+"""Print the frontal drawing on which a model's fluent and clinical reports differ most: in findings, then in words.
 
     python examples/borderline.py model data/synthetic/images
 
@@ -14,11 +14,11 @@ from rrg import Reporter
 def main(model: str, folder: str) -> None:
     reporter = Reporter(model, device="cpu")
 
-    def words_apart(image: Path) -> int:
-        fluent, clinical = (set(draft.tokens) for draft in reporter.sweep(image, [(1, 0), (0, 1)]))
-        return len(fluent ^ clinical)
+    def difference(image: Path) -> tuple[int, int]:
+        fluent, clinical = reporter.sweep(image, [(1, 0), (0, 1)])
+        return len(set(fluent.stated) ^ set(clinical.stated)), len(set(fluent.tokens) ^ set(clinical.tokens))
 
-    print(max(sorted(Path(folder).glob("*/0.png"))[:200], key=words_apart))
+    print(max(sorted(Path(folder).glob("*/0.png"))[:200], key=difference))
 
 
 if __name__ == "__main__":
