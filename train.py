@@ -62,7 +62,7 @@ from rrg.data.splits import save_record
 from rrg.data.studies import Dataset, Record, Study
 from rrg.errors import UserError, log
 from rrg.metrics.labelers import load_labeler
-from rrg.metrics.objectives import CLINICAL
+from rrg.metrics.objectives import BLEU_ORDERS, CLINICAL
 from rrg.metrics.observations import NO_FINDING
 from rrg.metrics.overlap import bleu, bleu_counts
 from rrg.preference import Preference
@@ -77,7 +77,7 @@ from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, join_ranks
 from rrg.training.references import References
 from rrg.training.resume import fingerprint, load_state, save_state, saved_step, stop_requests
-from rrg.training.rewards import Rewards, Sample
+from rrg.training.rewards import Judged, Rewards, Sample, usual_stretch
 from rrg.training.run_folder import StageFolder, locked
 from rrg.training.selection import Schedule, Scores, Selection, Validation
 from rrg.training.start import continued_model, new_model, trained_with
@@ -86,7 +86,7 @@ IGNORED = -100  # pads the targets of Eq. 7
 MAX_GRADIENT_NORM = 1.0
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
 USUAL_SPREAD = 0.1  # of BLEU-1 among a study's samples. --balance brings every objective to it
-SPREAD_STUDIES = 64
+SPREAD_STUDIES, LENGTH_STUDIES = 64, 5000  # on which the rewards' spreads and the reports' lengths are measured
 LENGTH_GROUPS = 4
 MAX_LOG_RATIO = 12.0  # keeps the chi-squared divergence finite
 UNPROMPTED = 0.15  # the share of reports that MLE learns without a prompt, so that RL may use --no-findings
@@ -233,15 +233,24 @@ class Reinforcement(Stage):
 
     @torch.no_grad()
     def begin(self, train: Loader) -> None:
+        if set(self.objectives) & set(BLEU_ORDERS):
+            some = train.studies[:: 1 + len(train.studies) // LENGTH_STUDIES]
+            lengths = [len(self.references.ids(study)) for study in some]
+            self.rewards.stretch = self.settings.brevity or usual_stretch(lengths)
+            log.info("the shaped reward takes BLEU's references as %.2f times as long", self.rewards.stretch)
+        if self.settings.balance:
+            self.balance(train)
+
+    def balance(self, train: Loader) -> None:
         """Without a common scale, the objective that varies most would rule every mixed preference."""
-        if not self.settings.balance:
-            return
         torch.manual_seed(self.settings.seed)
         rewards = []
         for indices, inputs in train.in_order(8, 0, -(-len(train.studies) // SPREAD_STUDIES)):
             features = self.model.features(torch.from_numpy(inputs).to(self.model.device))
             memory = self.model.encode(features, self.equal_weights(len(indices)))
-            rewards.append(self.judge(self.model.sample(memory, 8), [train.studies[i] for i in indices], None)[0])
+            rewards.append(
+                self.judge(self.model.sample(memory, 8), [train.studies[i] for i in indices], None).stretched
+            )
         spreads = np.sqrt(np.concatenate(rewards).var(1, ddof=1).mean(0))
         self.scales = USUAL_SPREAD / np.where(spreads > 1e-6, spreads, USUAL_SPREAD)
         factors = ", ".join(f"{name} x {scale:.3g}" for name, scale in zip(self.objectives, self.scales, strict=True))
@@ -250,17 +259,16 @@ class Reinforcement(Stage):
     def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
         weights = self.grid[torch.randint(len(self.grid), (len(studies), 1))]  # [B, 1, M]: one for each study
-        prompt, reasons = (
-            model.prompt(features, weights.to(model.device)),
-            self.indications(studies, WITHOUT_INDICATION),
-        )
+        prompt = model.prompt(features, weights.to(model.device))
+        reasons = self.indications(studies, WITHOUT_INDICATION)
         memory = model.prompted(model.fuse(features, weights.to(model.device), reasons), prompt)
 
         samples = model.sample(memory, settings.samples)  # [B*N, T]
-        rewards, flaws = self.judge(samples, studies, prompt)
-        shaped = self.shaped(weights.numpy(), rewards, flaws)  # [B, N]
+        rewards, stretched, flaws = self.judge(samples, studies, prompt)
+        shaped = self.shaped(weights.numpy(), stretched, flaws)  # [B, N]
         if settings.baseline == "greedy":  # b in Eq. 13
-            baseline = self.shaped(weights.numpy(), *self.judge(model.sample(memory, 1, greedy=True), studies, prompt))
+            greedy = self.judge(model.sample(memory, 1, greedy=True), studies, prompt)
+            baseline = self.shaped(weights.numpy(), greedy.stretched, greedy.flaws)
         else:
             baseline = (shaped.sum(1, keepdims=True) - shaped) / (settings.samples - 1)
         advantages = torch.from_numpy(shaped - baseline).flatten().float().to(model.device)
@@ -296,11 +304,11 @@ class Reinforcement(Stage):
                 sums[1] += (divergence(log_probs, before) * counted).sum()
         return sums
 
-    def judge(self, ids: Tensor, studies: list[Study], prompt: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
+    def judge(self, ids: Tensor, studies: list[Study], prompt: Tensor | None) -> Judged:
         """The rewards [B, N, M] and the flaws [B, N] of reports [B*N, T]."""
         samples = self.samples(ids.unflatten(0, (len(studies), -1)).tolist(), studies, prompt)
-        rewards, flaws = self.rewards([sample for row in samples for sample in row])
-        return rewards.reshape(len(studies), -1, len(self.objectives)), flaws.reshape(len(studies), -1)
+        judged = self.rewards([sample for row in samples for sample in row])
+        return Judged(*(values.reshape(len(studies), -1, *values.shape[1:]) for values in judged))
 
     def samples(self, ids: list[list[list[int]]], studies: list[Study], prompt: Tensor | None) -> list[list[Sample]]:
         """Each study's reports with its reference and their prompts, which are [B, 1 or as many, 13]."""

@@ -91,13 +91,13 @@ class Settings:
     kl: float = _flag(0.002, _AMOUNT, "RL: the weight of the divergence from the starting checkpoint.")
     flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of each kind of flaw in a report, at every preference.")
     balance: bool = _flag(True, bool, "RL: weigh each objective in units of its spread among the first samples.")
+    brevity: float = _flag(0.0, _AMOUNT, "RL: BLEU rewards take references as this many times as long; 0 fits it.")
     anchor: float = _flag(0.0, _AMOUNT, "Has no effect.")
-    brevity: float = _flag(1.0, _AMOUNT, "Has no effect.")
     finding_bonus: float = _flag(0.0, _AMOUNT, "Has no effect.")
 
 
 DEFAULTS = asdict(Settings())
-RETIRED = ("anchor", "brevity", "finding_bonus")  # release 1's flags, which are still accepted
+RETIRED = ("anchor", "finding_bonus")  # release 1's flags, which are still accepted
 
 # What a starting checkpoint fixes, what it fixes for an RL stage alone, and what it passes on as the default:
 # always, within the same --dataset, and on the very same --data.
@@ -114,7 +114,7 @@ FIXED = (
 )
 FIXED_FOR_RL = ("text", "min_count", "max_length", "views", "indication")
 INHERITED = ("recipe", "text", "fusion", "modulation", "findings", "indication")
-INHERITED += ("rehearsal", "baseline", "kl", "flaw_penalty", "balance")
+INHERITED += ("rehearsal", "baseline", "kl", "flaw_penalty", "balance", "brevity")
 WITH_DATASET = ("sections", "min_count", "max_length", "views", "objectives", "labeler", "alpha", "threshold")
 WITH_DATASET += ("freeze_backbone", "augment", "interval", "samples")
 WITH_DATA = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
@@ -158,6 +158,7 @@ PAPER: dict[str, Any] = {
     "kl": 0.0,
     "flaw_penalty": 0.0,
     "balance": False,
+    "brevity": 1.0,
 }
 
 

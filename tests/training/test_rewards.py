@@ -6,7 +6,7 @@ from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
 from rrg.rules import RuleLabeler
 from rrg.text import END, Vocabulary, tokenize
 from rrg.training.references import Reference
-from rrg.training.rewards import Rewards, Sample, clinical_rewards
+from rrg.training.rewards import Rewards, Sample, clinical_rewards, usual_stretch
 
 NORMAL, ABNORMAL = "The heart is normal. No effusion.", "The heart is enlarged. No effusion."
 LEFT, RIGHT = "The heart is enlarged. Left effusion.", "The heart is enlarged. Right effusion."
@@ -77,10 +77,23 @@ def test_a_reports_abnormal_f1_is_what_it_adds_to_the_pooled_score():
     ],
 )
 def test_each_kind_of_flaw_counts_once(report, flaws):
-    assert judged("bleu1", sample(report, LEFT)).flaws == [flaws]
+    assert judged("bleu1,f1", sample(report, LEFT)).flaws == [flaws]
 
 
 @pytest.mark.parametrize(("prompt", "flaws"), [(ABNORMAL, 0), (NORMAL, 1), (LEFT, 1), ("Left effusion.", 2)])
 def test_each_departure_from_the_prompt_is_a_flaw(prompt, flaws):
     one = sample(ABNORMAL, NORMAL, prompt=prompt)
     assert END in one.ids and judged("bleu1", one).flaws == [flaws]
+
+
+@pytest.mark.parametrize(("objectives", "flaws"), [("bleu1,rouge_l", 2), ("bleu1,recall", 0)])
+def test_false_and_missed_findings_are_flaws_only_where_no_objective_minds_them(objectives, flaws):
+    assert judged(objectives, sample(ABNORMAL, "Effusion.")).flaws == [flaws]
+
+
+def test_the_stretch_shapes_bleu_alone_and_leaves_the_logged_reward():
+    rewards = Rewards(["bleu1", "rouge_l"], VOCABULARY, None, "cpu")
+    rewards.stretch = usual_stretch([10, 30])
+    plain, stretched, _ = rewards([sample(NORMAL, NORMAL)])
+    assert plain[0] == pytest.approx([1, 1]) and stretched[0] == pytest.approx([np.exp(1 - 20 / 15), 1])
+    assert usual_stretch([30, 30]) == 1

@@ -163,7 +163,7 @@ def test_another_data_set_brings_its_own_preset():
 
 def test_retired_flags_are_accepted_and_say_that_they_do_nothing(caplog):
     flags = {"stage": "rl", "dataset": "custom"}
-    assert resolve(flags | {"anchor": 0.4, "brevity": 1.2, "finding_bonus": 1e-6}) == resolve(flags)
+    assert resolve(flags | {"anchor": 0.4, "finding_bonus": 1e-6}) == resolve(flags)
     assert caplog.text.count("has no effect") == 3
 
 
