@@ -74,7 +74,7 @@ class Settings:
     validate_every: int = _flag(2000, _COUNT, "Also validate after every so many updates.")
     batch_size: int = _flag(16, _COUNT, "Studies in one pass of one process.")
     accumulate: int = _flag(1, _COUNT, "Passes in an update.")
-    lr: float = _flag(5e-4, _AMOUNT, "Adam's rate for all but the backbone.")
+    lr: float = _flag(5e-4, _AMOUNT, "Adam's rate for all but the backbone. The default grows as --width shrinks.")
     backbone_lr: float = _flag(1e-4, _AMOUNT, "Adam's rate for the backbone.")
     lr_decay: float = _flag(0.93, click.FloatRange(0, 1), "Multiplies both rates after each epoch.")
     warmup: int = _flag(200, click.IntRange(min=0), "Updates over which the rates rise from zero.")
@@ -88,8 +88,8 @@ class Settings:
     interval: float = _flag(0.1, float, "RL: preferences are drawn from this grid on the simplex.")
     samples: int = _flag(4, click.IntRange(1, 64), "RL: reports sampled for a study (N in Eq. 14).")
     baseline: str = _flag("others", ["greedy", "others"], "RL: the greedy report's reward, or the other samples' mean.")
-    kl: float = _flag(0.002, _AMOUNT, "RL: the weight of the divergence from the starting checkpoint.")
-    flaw_penalty: float = _flag(0.1, _AMOUNT, "RL: the cost of each kind of flaw in a report, at every preference.")
+    kl: float = _flag(0.003, _AMOUNT, "RL: the weight of the divergence from the starting checkpoint.")
+    flaw_penalty: float = _flag(0.2, _AMOUNT, "RL: the cost of each kind of flaw in a report, at every preference.")
     balance: bool = _flag(True, bool, "RL: weigh each objective in units of its spread among the first samples.")
     brevity: float = _flag(0.0, _AMOUNT, "RL: BLEU rewards take references as this many times as long; 0 fits it.")
     anchor: float = _flag(0.0, _AMOUNT, "Has no effect.")
@@ -140,7 +140,7 @@ PRESETS = {
         mle={"epochs": 30},
         rl=_RL | {"epochs": 3},
     ),
-    "custom": Preset(both={}, mle={}, rl=_RL),
+    "custom": Preset(both={}, mle={}, rl=_RL | {"epochs": 5, "lr_decay": 0.8}),
     "synthetic": Preset(
         both={"backbone": "resnet10", "weights": "random", "image_size": 64, "max_length": 48, "min_count": 1}
         | {"width": 64, "layers": 2, "feed_forward": 128, "patch_dropout": 0.1, "augment": False},
@@ -175,6 +175,8 @@ def resolve(flags: dict[str, Any], earlier: dict[str, Any] | None = None) -> Set
     values |= (PAPER if is_paper else {}) | passed_on | (preset.rl if is_rl else preset.mle)
     if is_paper and is_rl and flags["dataset"] != "synthetic":
         values |= _PAPER_RL
+    elif flags["dataset"] != "synthetic":  # the presets' rates are for the usual width, and a narrower model needs more
+        values["lr"] *= min(DEFAULTS["width"] / (values | flags)["width"], 4)
     settings = Settings(**values | flags)
 
     if settings.width % settings.heads or settings.width % 2:

@@ -1,0 +1,38 @@
+"""Give each report of R2Gen's IU X-Ray annotation a random image from a folder, so that a model has nothing to see.
+
+    python benchmarks/unrelated_images.py data/iu/annotation.json RADIOGRAPHS runs/table1/data
+
+Reports and splits stay as they are. The result holds IU's text, so keep it out of the repository.
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+import click
+
+from rrg.cli import PATH, Command
+from rrg.errors import UserError
+from rrg.files import write_json
+
+
+@click.command(cls=Command, help=__doc__)
+@click.argument("annotation", type=PATH)
+@click.argument("images", type=PATH)
+@click.argument("out", type=PATH)
+def main(annotation: Path, images: Path, out: Path) -> None:
+    splits = json.loads(annotation.read_bytes())
+    studies = [study for split in splits.values() for study in split]
+    files = sorted(str(path.resolve()) for path in images.rglob("*") if path.suffix in (".png", ".jpg"))
+    if len(files) < len(studies):
+        raise UserError(f"{images} has {len(files)} PNG or JPEG images, too few for {len(studies)} reports")
+    for study, file in zip(studies, random.Random(0).sample(files, len(studies)), strict=True):
+        study["image_path"] = [file]
+    write_json(out / "annotation.json", splits)
+
+
+if __name__ == "__main__":
+    main()
