@@ -2,7 +2,7 @@
 
     python train.py --stage mle --dataset mimic
     python train.py --stage rl --dataset mimic
-    torchrun --nproc-per-node 4 train.py --stage rl --dataset mimic
+    torchrun --nproc-per-node 4 -- train.py --stage rl --dataset mimic
 
 Run the same command again to resume. The shapes are those of mpo.py; N is the number of samples for a study.
 """
