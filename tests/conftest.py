@@ -1,7 +1,7 @@
 import logging
-from pathlib import Path
 
 import pytest
+from checkout import ROOT
 from hypothesis import settings
 
 from rrg.data import synthetic
@@ -9,8 +9,6 @@ from rrg.errors import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
-
-ROOT = Path(__file__).resolve().parent.parent
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import subprocess
 import time
 
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from pyorthanc import Orthanc
 
 

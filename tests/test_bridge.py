@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pydicom
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from dicom_tools import Archive, wait_for
 from fake_dicom import make_dicom, phantom
 from PIL import Image

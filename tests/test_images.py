@@ -11,7 +11,7 @@ import imagecodecs
 import numpy as np
 import pytest
 import tifffile
-from conftest import ROOT
+from checkout import ROOT
 from dicom_encodings import ENCODED
 from fake_dicom import dicom_bytes, make_dicom, phantom
 from PIL import Image

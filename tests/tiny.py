@@ -3,15 +3,14 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import torch
+from checkout import ROOT
 from click.testing import CliRunner
 
 from mpo import MPO, Config
 from rrg.images import Preprocessing
 
-ROOT = Path(__file__).resolve().parent.parent
 WORDS = (",", ".", "<unk>", "clear", "effusion", "heart", "is", "large", "lungs", "no", "normal", "xxxx")
 FUSIONS = ("pvf", "concat", "add", "mul", "none")
 HIGH_GAIN = ("modulation", "fusion.expand.weight")

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT
+from checkout import ROOT
 from fake_chexbert import make_chexbert
 
 from rrg.errors import UserError
