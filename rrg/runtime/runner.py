@@ -28,10 +28,11 @@ MAX_ROWS = 384  # beams decoded at once, which bounds the cache
 
 
 def open_session(path: Path, device: str, threads: int | None = None, spin: bool = False) -> ort.InferenceSession:
-    """With `spin`, the session's threads wait actively between two runs, which pays between decoder steps."""
+    """`spin` is for a decoder on a CPU: the session's threads wait actively between its steps."""
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or cores()
     options.add_session_config_entry("session.force_spinning_stop", str(int(not spin)))
+    options.enable_mem_pattern = not spin  # the shapes change at every step, so planning the memory does not pay
     # TF32 moves log-probabilities by enough to change reports.
     providers = [(CUDA, {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}), CPU] if device == "cuda" else [CPU]
     try:
