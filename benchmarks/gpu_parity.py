@@ -40,8 +40,8 @@ def check_sampler(device: str, size: Size) -> None:
     """Reports from the cached sampler on `device`, judged by the CPU's uncached decoder in fp32."""
     reference = random_model(replace(size, backbone="resnet10"))
     for parameter in reference.decoder.layers.parameters():  # so that the image and the earlier tokens matter
-        parameter *= 2
-    reference.decoder.out.weight *= 6
+        parameter.mul_(2)
+    reference.decoder.out.weight.mul_(6)
     model = ending_unevenly(copy.deepcopy(reference).to(device))
     ending_unevenly(reference)
     features = 4 * torch.randn_like(reference.features(torch.from_numpy(noise(8, size))))

@@ -62,14 +62,16 @@ def beam_search(stepper: Stepper, images: int, preferences: int, beam: int, max_
             best_ids[searches[better]] = history[better, winners]
             scores = np.where(ended, -np.inf, scores)
 
-        open_images = (scores > best_scores[searches, None]).reshape(len(searches) // preferences, -1).any(axis=1)
+        leading = scores > best_scores[searches, None]
+        open_images = np.asarray(leading.reshape(len(searches) // preferences, -1).any(axis=1))
         still_open = np.count_nonzero(open_images)
         if not still_open:
             break
         if still_open <= 0.75 * len(open_images):  # dropping copies the images' keys and values, so wait until it pays
             stepper.keep(open_images)
             kept = open_images.repeat(preferences)
-            searches, scores, history, tokens, parents = (x[kept] for x in (searches, scores, history, tokens, parents))
+            searches, scores, history = searches[kept], scores[kept], history[kept]
+            tokens, parents = tokens[kept], parents[kept]
 
     found = [
         Hypothesis(tuple(ids[ids != END].tolist()), float(score), finished=bool(ids[-1] == END))
