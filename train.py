@@ -42,7 +42,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import asdict
-from itertools import repeat
+from itertools import chain, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +87,7 @@ MAX_GRADIENT_NORM = 1.0
 VALIDATION_INTERVAL = 0.5  # of the preference grid on which the RL stage is selected
 USUAL_SPREAD = 0.1  # of BLEU-1 among a study's samples. --balance brings every objective to it
 SPREAD_STUDIES, LENGTH_STUDIES = 64, 5000  # on which the rewards' spreads and the reports' lengths are measured
+FIRST_SAMPLES = 8
 LENGTH_GROUPS = 4
 MAX_LOG_RATIO = 12.0  # keeps the chi-squared divergence finite
 UNPROMPTED = 0.15  # the share of reports that MLE learns without a prompt, so that RL may use --no-findings
@@ -223,7 +224,7 @@ class Reinforcement(Stage):
         self.rewards, self.objectives = rewards, model.config.objectives
         self.grid = torch.tensor(preference.grid(len(self.objectives), settings.interval))
         self.validation_grid = preference.grid(len(self.objectives), VALIDATION_INTERVAL)
-        self.scales = np.ones(len(self.objectives))
+        self.scales, self.flaw_cost = np.ones(len(self.objectives)), settings.flaw_penalty
         if settings.kl:  # it reads the policy's features, so it goes without a backbone
             self.start = copy.deepcopy(model, memo={id(model.extractor): None}).requires_grad_(False)
 
@@ -239,22 +240,31 @@ class Reinforcement(Stage):
             self.rewards.stretch = self.settings.brevity or usual_stretch(lengths)
             log.info("the shaped reward takes BLEU's references as %.2f times as long", self.rewards.stretch)
         if self.settings.balance:
-            self.balance(train)
+            self.balance(list(self.first_samples(train)))
 
-    def balance(self, train: Loader) -> None:
-        """Without a common scale, the objective that varies most would rule every mixed preference."""
+    def first_samples(self, train: Loader) -> Iterator[list[Sample]]:
+        """FIRST_SAMPLES reports for each of some training studies, at equal weights, batch by batch."""
         torch.manual_seed(self.settings.seed)
-        rewards = []
+        model = self.model
         for indices, inputs in train.in_order(8, 0, -(-len(train.studies) // SPREAD_STUDIES)):
-            features = self.model.features(torch.from_numpy(inputs).to(self.model.device))
-            memory = self.model.encode(features, self.equal_weights(len(indices)))
-            rewards.append(
-                self.judge(self.model.sample(memory, 8), [train.studies[i] for i in indices], None).stretched
-            )
-        spreads = np.sqrt(np.concatenate(rewards).var(1, ddof=1).mean(0))
+            features = model.features(torch.from_numpy(inputs).to(model.device))
+            studies, weights = [train.studies[index] for index in indices], self.equal_weights(len(indices))
+            ids = model.sample(model.encode(features, weights), FIRST_SAMPLES).unflatten(0, (len(studies), -1))
+            yield list(chain(*self.samples(ids.tolist(), studies, model.prompt(features, weights))))
+
+    def balance(self, batches: list[list[Sample]]) -> None:
+        """Without a common scale, the objective that varies most would rule every mixed preference.
+
+        And where the flaws would cost more than the words earn, their price falls, or it would pay to say nothing.
+        """
+        _, rewards, flaws = map(np.concatenate, zip(*map(self.rewards, batches), strict=True))
+        spreads = np.sqrt(rewards.reshape(-1, FIRST_SAMPLES, len(self.objectives)).var(1, ddof=1).mean(0))
         self.scales = USUAL_SPREAD / np.where(spreads > 1e-6, spreads, USUAL_SPREAD)
+        earned = Rewards(["bleu1"], self.model.vocabulary, None, "cpu")(list(chain(*batches))).rewards.mean()
+        if (cost := self.flaw_cost * flaws.mean()) > earned:
+            self.flaw_cost *= (earned / cost) ** 2
         factors = ", ".join(f"{name} x {scale:.3g}" for name, scale in zip(self.objectives, self.scales, strict=True))
-        log.info("the shaped reward weighs %s, less %g a flaw", factors, self.settings.flaw_penalty)
+        log.info("the shaped reward weighs %s, less %.2g a flaw", factors, self.flaw_cost)
 
     def losses(self, features: Tensor, studies: list[Study], tokens: float) -> dict[str, Tensor]:
         model, settings = self.model, self.settings
@@ -321,7 +331,7 @@ class Reinforcement(Stage):
 
     def shaped(self, weights: np.ndarray, rewards: np.ndarray, flaws: np.ndarray) -> np.ndarray:
         """Eq. 10 over the last axis, less the cost of the flaws."""
-        return (weights * self.scales * rewards).sum(-1) - self.settings.flaw_penalty * flaws
+        return (weights * self.scales * rewards).sum(-1) - self.flaw_cost * flaws
 
     def measure(self, features: Tensor, studies: list[Study]) -> list[Any]:
         """Each study's report at each preference, by beam search."""

@@ -61,8 +61,8 @@ def micro_f1(stated: np.ndarray, true: np.ndarray) -> float:
 @click.option("--pictures", type=PATH, multiple=True, help="A folder of more pictures to try.")
 def main(model: Path, pairs: Path, split: str, pictures: tuple[Path, ...]) -> None:
     reporter = Reporter(model, device="cpu")
-    rows = read_rows(pairs / "sources.csv", dict.fromkeys(["id", "split", "nih_labels"], ()))
-    rows = [row for row in rows if row["split"] == split]
+    sources = read_rows(pairs / "sources.csv", dict.fromkeys(["id", "split", "nih_labels"], ()))
+    rows = [row for row in sources if row["split"] == split]
     images = [Image.open(pairs / "images" / f"{row['id']}.jpg").convert("L") for row in rows]
     drafts = [reporter(np.array(image), CLINICAL) for image in images]
 
@@ -72,7 +72,7 @@ def main(model: Path, pairs: Path, split: str, pictures: tuple[Path, ...]) -> No
     stated = np.array([[name in draft.stated for name in NIH_LABELS] for draft in drafts])
     aucs = []
     for name, has in zip(NIH_LABELS, true.T, strict=True):
-        scores = np.array([draft.findings[name] for draft in drafts])
+        scores = np.array([(draft.findings or {})[name] for draft in drafts])
         aucs.append(mannwhitneyu(scores[has], scores[~has]).statistic / has.sum() / (~has).sum())
         print(f"{name}: AUC {aucs[-1]:.3f} on {has.sum()} cases")
     commonest = true.sum(0).argsort()[::-1]

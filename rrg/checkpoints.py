@@ -19,7 +19,7 @@ from rrg.metrics.observations import NO_FINDING
 CHECKPOINT_FORMAT = 2
 
 # What format 1 left to constants in the code, or did in only one way.
-FORMAT_1_CONFIG = {
+FORMAT_1_CONFIG: dict[str, Any] = {
     "prompt_sharpness": 8.0,
     "prompt_gain": 4.0,
     "modulation_gain": 20.0,

@@ -86,8 +86,9 @@ def test_a_fresh_install_from_git_infers_without_torch_and_trains_with_it(tmp_pa
     def mpo(arguments):
         return run(environment / "bin/mpo", *arguments.split(), cwd=tmp_path)
 
-    reported = mpo(f"infer {exported[0]}/test_input.png --model {exported[0]} --pref 0.5,0.5")
-    assert reported.returncode == 0 and reported.stdout.strip(), reported.stderr
+    reported = mpo(f"infer {exported[0]}/test_input.png --model {exported[0]} --pref 0.5,0.5 --format json")
+    assert reported.returncode == 0, reported.stderr
+    assert json.loads(reported.stdout)["score"] < 0
     train = f"train --stage mle --dataset synthetic --data {drawings} --steps 1 {SMALL}"
     assert mpo(train).stderr == "error: mpo train needs torch; install the extra mpo-rrg[train]\n"
 

@@ -47,10 +47,10 @@ def fit_head(model: MPO, sources: Sequence[Labelled], val: Labelled) -> None:
     head, total = model.findings.head, sum(len(source.labels) for source in sources)
     share = min(1, MAX_HEAD_VALUES / head.in_features / total)
     cells, labels = [], []
-    for images, known in sources:
-        indices, found = gather(model, images, model.findings.cells, most=max(1, int(share * len(known))))
+    for images, table in sources:
+        indices, found = gather(model, images, model.findings.cells, most=max(1, int(share * len(table))))
         cells.append(found)
-        labels.append(torch.from_numpy(known[indices]).float())
+        labels.append(torch.from_numpy(table[indices]).float())
     x, y = torch.cat(cells), torch.cat(labels)
     del cells
     mean, spread = x.mean(0), x.std(0, correction=0)
@@ -64,8 +64,8 @@ def fit_head(model: MPO, sources: Sequence[Labelled], val: Labelled) -> None:
     held_out, truth = (held_out - mean) / spread, torch.from_numpy(val.labels[indices]).float()
 
     def agreement(weights: Tensor) -> float:
-        predicted = held_out @ weights
-        return float(torch.cosine_similarity(*((z - z.mean(0)).flatten() for z in (predicted, truth)), dim=0))
+        predicted, true = ((values - values.mean(0)).flatten() for values in (held_out @ weights, truth))
+        return float(torch.cosine_similarity(predicted, true, dim=0))
 
     weights = max(_ridges(x, residuals), key=agreement)
     weights = weights / spread[:, None] / (rate * (1 - rate))  # near its rate, a probability's slope in log-odds

@@ -113,10 +113,11 @@ FIXED = (
     "feed_forward",
 )
 FIXED_FOR_RL = ("text", "min_count", "max_length", "views", "indication")
-INHERITED = ("recipe", "text", "fusion", "modulation", "findings", "indication")
-INHERITED += ("rehearsal", "baseline", "kl", "flaw_penalty", "balance", "brevity")
-WITH_DATASET = ("sections", "min_count", "max_length", "views", "objectives", "labeler", "alpha", "threshold")
-WITH_DATASET += ("freeze_backbone", "augment", "interval", "samples")
+INHERITED = ("recipe", "text", "fusion", "indication")  # and the parts of the recipe, which PAPER names
+WITH_DATASET = (
+    *("sections", "min_count", "max_length", "views", "objectives", "labeler"),
+    *("alpha", "threshold", "freeze_backbone", "augment", "interval", "samples"),
+)
 WITH_DATA = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
 
 
@@ -169,7 +170,7 @@ def resolve(flags: dict[str, Any], earlier: dict[str, Any] | None = None) -> Set
             log.warning("%s has no effect: the recipe no longer has that part", option_name(name))
     flags = {name: value for name, value in flags.items() if name not in RETIRED}
     preset, is_rl = PRESETS[flags["dataset"]], flags["stage"] == "rl"
-    values = DEFAULTS | {"data": f"data/{flags['dataset']}"} | preset.both
+    values: dict[str, Any] = DEFAULTS | {"data": f"data/{flags['dataset']}"} | preset.both
     passed_on = _passed_on(upgraded(earlier), flags, values) if earlier else {}
     is_paper = (passed_on | flags).get("recipe") == "paper"
     values |= (PAPER if is_paper else {}) | passed_on | (preset.rl if is_rl else preset.mle)
@@ -209,7 +210,7 @@ def _passed_on(earlier: dict[str, Any], flags: dict[str, Any], preset: dict[str,
     if is_rl and flags.get("findings") and not earlier["findings"]:
         raise UserError("the starting checkpoint has no findings head; train its MLE stage with --findings")
 
-    names = [*fixed, *INHERITED]
+    names = [*fixed, *INHERITED, *(PAPER.keys() - {"select"})]
     if earlier["dataset"] == flags["dataset"]:
         names += WITH_DATASET
         if Path(flags.get("data", earlier["data"])).resolve() == Path(earlier["data"]).resolve():

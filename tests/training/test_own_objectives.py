@@ -21,6 +21,9 @@ def brevity(hypotheses, references):
 def not_normal(hypotheses, references):
     return ["normal" not in text.split() for text in hypotheses]
 
+def expanded(hypotheses, references):
+    return ["expanded" in text.split() for text in hypotheses]
+
 def not_expanded(hypotheses, references):
     return ["expanded" not in text.split() for text in hypotheses]
 """
@@ -38,11 +41,11 @@ def folder(tmp_path_factory):
     return folder
 
 
-def steered(folder, monkeypatch, recipe, objective, flags):
+def steered(folder, monkeypatch, recipe, objective, flags, against="bleu1"):
     """The test split's reports as the weight of the objective rises from 0 to 1."""
     monkeypatch.syspath_prepend(folder)
     run = f"--init {folder}/{recipe}/mle --run {folder}/{objective}"
-    succeed(train, f"--stage rl --dataset synthetic {run} --objectives bleu1,their_own:{objective} {flags}")
+    succeed(train, f"--stage rl --dataset synthetic {run} --objectives {against},their_own:{objective} {flags}")
     model, studies = (
         MPO.load(folder / objective / "rl/best.safetensors"),
         load_dataset("synthetic", folder / "data", views=1),
@@ -77,7 +80,7 @@ def test_a_word_is_avoided_by_leaving_its_sentence_out(folder, monkeypatch):
 
 
 def test_pvf_and_equation_14_alone_learn_to_steer(folder, monkeypatch):
-    model, grid = steered(folder, monkeypatch, "paper", "not_expanded", "--steps 100 --lr 6e-4")
+    model, grid = steered(folder, monkeypatch, "paper", "not_expanded", "--steps 100 --lr 6e-4", "their_own:expanded")
     settings = model.origin["settings"]
     assert (model.config.fusion, model.config.modulation, model.config.findings) == ("pvf", False, False)
     assert (settings["kl"], settings["flaw_penalty"], settings["baseline"]) == (0, 0, "greedy")

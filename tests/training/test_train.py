@@ -52,7 +52,8 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline):
     exact = gradient(model)
 
     def rewards(samples):
-        return table[[reports.index(tuple(sample.ids)) for sample in samples]].numpy(), np.zeros(len(samples))
+        earned = table[[reports.index(tuple(sample.ids)) for sample in samples]].numpy()
+        return earned, earned, np.zeros(len(samples))
 
     model.zero_grad()
     stage = train.new_stage(model, Settings(stage="rl", interval=0.5, baseline=baseline, **PLAIN))
@@ -60,6 +61,16 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline):
     batch = train.Batch(features.expand(count, -1, -1), [Study("", (), "a")] * count)
     (stage.train()(batch, 1)["loss"] / count).backward()
     assert (gradient(model) - exact).norm() < 0.08 * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("report", "is_lowered"), [("no effusion . no effusion .", False), ("heart heart heart heart heart", True)]
+)
+def test_flaws_cost_less_where_they_outweigh_what_the_words_earn(report, is_lowered, tmp_path):
+    model, study = tiny_model(), Study("", (), "No effusion.")
+    stage = labelled_stage(model, [study], tmp_path, stage="rl")
+    stage.balance([[train.Sample(model.vocabulary.encode(report.split(), 9), stage.references(study))] * 8])
+    assert (stage.flaw_cost < stage.settings.flaw_penalty) == is_lowered
 
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
@@ -164,7 +175,7 @@ def test_another_data_set_brings_its_own_preset():
 def test_retired_flags_are_accepted_and_say_that_they_do_nothing(caplog):
     flags = {"stage": "rl", "dataset": "custom"}
     assert resolve(flags | {"anchor": 0.4, "finding_bonus": 1e-6}) == resolve(flags)
-    assert caplog.text.count("has no effect") == 3
+    assert caplog.text.count("has no effect") == 2
 
 
 @pytest.fixture(scope="module")
@@ -281,7 +292,7 @@ with train.join_ranks("cpu") as ranks:
 
 def test_two_processes_agree_with_each_other_and_with_one(drawings, tmp_path):
     common = f"--dataset synthetic --data {drawings} {SIZES} --image-size 64 --steps 2 --warmup 0"
-    exact = f"--stage mle {common} --freeze-backbone --dropout 0 --patch-dropout 0 --no-findings"
+    exact = f"--stage mle {common} --freeze-backbone --dropout 0 --patch-dropout 0 --no-findings --rehearsal 0"
     stages = [
         f"{exact} --run {tmp_path}/two --batch-size 2 --accumulate 2",
         f"--stage mle {common} --run {tmp_path}/whole --batch-size 4",
