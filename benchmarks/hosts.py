@@ -1,6 +1,6 @@
 """How often the Node example writes the report that infer.py writes, on a data set's validation images.
 
-python benchmarks/hosts.py model ../shared/data/pairs
+python benchmarks/hosts.py model data/pairs
 """
 
 import json

@@ -1,6 +1,6 @@
 """Write the pairs set as a manifest, with each report's own indication and impression from IU X-Ray.
 
-    python benchmarks/pairs_manifest.py ../shared/data/pairs ../shared/data/iu ../pairs-whole/manifest.csv
+    python benchmarks/pairs_manifest.py data/pairs data/iu runs/pairs-manifest.csv
 
 Splits, patients, image files and findings stay as they are. The file holds IU's text, so keep it out of the repository.
 """

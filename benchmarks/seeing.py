@@ -1,6 +1,6 @@
 """What an export of `make pairs` sees: its findings against NIH's labels, and the pictures that it finds unfamiliar.
 
-    python benchmarks/seeing.py model ../shared/data/pairs --split val --pictures FOLDER
+    python benchmarks/seeing.py model data/pairs --split val --pictures FOLDER
 
 The labels are those in the set's sources.csv, which NIH mined from its reports. Export with --findings.
 """
