@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import pytest
@@ -9,6 +10,10 @@ from rrg.errors import log
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all that PyTorch and transformers have imported
 
 
 @pytest.fixture(scope="session")

@@ -89,12 +89,14 @@ def test_a_fresh_install_from_git_infers_without_torch_and_trains_with_it(tmp_pa
     reported = mpo(f"infer {exported[0]}/test_input.png --model {exported[0]} --pref 0.5,0.5 --format json")
     assert reported.returncode == 0, reported.stderr
     assert json.loads(reported.stdout)["score"] < 0
-    train = f"train --stage mle --dataset synthetic --data {drawings} --steps 1 {SMALL}"
+    train = f"train --stage mle --dataset synthetic --data {drawings} --steps 1 --no-findings {SMALL}"
     assert mpo(train).stderr == "error: mpo train needs torch; install the extra mpo-rrg[train]\n"
 
     # The training extra is gigabytes, so it is borrowed from this environment.
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    for arguments in (train, "evaluate --run runs/synthetic --grid 1", "export --run runs/synthetic"):
+    for arguments in (train, "evaluate --run runs/synthetic --grid 1"):
         result = mpo(arguments)
         assert result.returncode == 0, result.stderr
+    # This is refused after all imports and the loading of the checkpoint, but before the slow tracing.
+    assert "has no findings head" in mpo("export --run runs/synthetic --findings").stderr

@@ -36,8 +36,9 @@ def folder_hashes(folder):
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize(("fusion", "views"), [("pvf", 1), ("concat", 2), ("add", 2), ("mul", 1), ("none", 1)])
+@pytest.mark.parametrize(("fusion", "views"), [("concat", 2), ("add", 2), ("mul", 1), ("none", 1)])
 def test_onnx_equals_pytorch_in_tokens(tmp_path, fusion, views):
+    """The other tests' exports have PVF."""
     model = tiny_model(fusion=fusion, views=views, layers=1, modulation=False)
     model.save(tmp_path / "checkpoint")
     succeed(export, f"--run {tmp_path}/checkpoint --out {tmp_path}/model")

@@ -236,6 +236,7 @@ def test_dinov2_keeps_its_own_preprocessing_and_exports(drawings, tmp_path):
     assert np.abs((grey - np.reshape(ours.mean, (3, 1, 1))) / np.reshape(ours.std, (3, 1, 1)) - theirs).max() < 0.04
 
     flags = f"--backbone {name} --weights pretrained --image-size 56 --layers 1 --max-length 8 --freeze-backbone"
+    flags += " --backbone-depth 2"  # each block takes seconds to trace
     succeed(train, f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} --steps 1 {flags}")
     model = MPO.load(tmp_path / "mle/best.safetensors")
     assert torch.equal(model.extractor.network.layernorm.weight, AutoModel.from_pretrained(name).layernorm.weight)
