@@ -10,8 +10,6 @@ from typing import NamedTuple
 from rrg.layout import Heading, headings, kind_of, line_ends_statement, with_ends
 from rrg.notation import spell_out
 
-SECTIONS = ("findings", "impression", "both")
-
 _MIMIC_HEADING = re.compile(r"\n ([A-Z ()/,-]+):\s")
 _MIMIC_VIEW = re.compile(
     r"chest|portable|ribs|bone window|(?:pa|ap) and lat|lateral and (?:pa|ap)|frontal (?:and|upright|semi-upright)"
@@ -128,7 +126,7 @@ def _unwrapped(text: str) -> str:
 
 
 def select(found: Mapping[str, str], sections: str) -> Chosen:
-    """The text to learn from, for one of SECTIONS."""
+    """The text to learn from, for "findings", "impression" or "both"."""
     findings, impression, indication = (found.get(name, "") for name in ("findings", "impression", "indication"))
     if sections != "both":
         return Chosen(found.get(sections, ""), indication=indication)
