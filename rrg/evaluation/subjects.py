@@ -9,7 +9,7 @@ from rrg.data.naming import Naming
 from rrg.data.runs import load_run_dataset
 from rrg.data.splits import overlap
 from rrg.data.studies import SPLITS, Dataset, Study
-from rrg.errors import UserError
+from rrg.errors import UserError, log
 from rrg.evaluation.controls import training_sample
 from rrg.evaluation.drafts import Drafter, Export
 from rrg.evaluation.results import evaluation_folder, other_data_folder
@@ -94,6 +94,8 @@ def open_export(folder: Path, wanted: Selection, device: str, radcliq: bool) -> 
         "custom", wanted.data, views=config.views, sections=sections, naming=wanted.naming, needs=(), group=wanted.by
     )
     split = wanted.split or ("all" if dataset.seeded else "test")
+    if split == "all":
+        log.info("the split is set aside: all %s studies are evaluated", f"{len(dataset):,}")
     out = Path("runs", Path(config.id).name, "evaluation", other_data_folder(split, dataset.source))
     unscored = [name for name in config.objectives if ":" in name or (name == "radcliq" and not radcliq)]
     objectives = [name for name in config.objectives if name not in unscored]

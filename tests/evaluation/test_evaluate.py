@@ -206,6 +206,7 @@ def test_an_export_gets_the_evaluation_of_its_checkpoint_without_torch(exported,
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert (results["split"], results["studies"], results["skipped"]) == ("all", 7, 1)
+    assert "all 8 studies are evaluated" in done.stderr
     assert {name: group["studies"] for name, group in results["by"]["groups"].items()} == {"F": 3, "M": 4}
     assert len(list(tmp_path.glob("runs/*/evaluation/all-*/index.html"))) == 1
 
