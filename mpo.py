@@ -68,11 +68,11 @@ class Config:
     backbone_depth: int = 0  # the stages or blocks that are kept; 0 is all
     patch_grid: int = 0  # the side of the grid to which a view's patches are pooled; 0 keeps them all
     prefix_tokens: bool = False  # a ViT's class and register tokens count as patches
-    head_grid: int | None = 3  # without maps, the findings head reads a grid of this side, or the mean of all patches
+    head_grid: int | None = 3  # the findings head reads a grid of this side, or the mean of all patches
     familiarity: bool = False  # beyond the paper: the model can tell an image that is unlike its training images
     indication: int = 0  # beyond the paper: how many words of the reason for the examination it reads
-    maps: bool = False  # the findings head gives a map of each finding, and its prompt says where that is
-    sure_odds: tuple[float, float] = (1.5, 2.5)  # a side, and a zone, is prompted if this much likelier than the next
+    maps: bool = False  # the findings head also gives a map of each finding, and its prompt says where that is
+    sure_odds: tuple[float, float] = (1.65, 2.5)  # a side, and a zone, is prompted if so much likelier than the next
 
 
 class Condition(NamedTuple):
@@ -328,12 +328,13 @@ class Findings(nn.Module):
     ceiling: Tensor  # [13]: a site may lower this in an export, to state a finding sooner at every preference
     place_slope: Tensor  # [13, 2, 1]: with their offset, what calibrates the scores of its side and its zone
     place_offset: Tensor
+    centre: Tensor  # [channels]: a frozen backbone's mean patch, without which the head learns slowly
     areas: Tensor
 
     def __init__(self, config: Config, channels: int, side: int) -> None:
         super().__init__()
         self.config, self.side = config, side
-        self.grid = 0 if config.maps else min(config.head_grid or 0, side)
+        self.grid = min(config.head_grid or 0, side)
         self.head = _zero(nn.Linear((config.views * self.grid**2 or 1) * channels, NO_FINDING))
         nn.init.constant_(self.head.bias, -2.0)  # findings are rare
         self.embed = nn.Linear(NO_FINDING * (2 if config.maps else 1), config.layers * config.width)
@@ -342,6 +343,9 @@ class Findings(nn.Module):
         self.register_buffer("thresholds", unfitted_thresholds(config.objectives, config.threshold))
         self.register_buffer("ceiling", torch.full((NO_FINDING,), 1e3), persistent=False)
         if config.maps:
+            self.local = _zero(nn.Linear(channels, NO_FINDING))
+            nn.init.constant_(self.local.bias, -2.0)
+            self.register_buffer("centre", torch.zeros(channels))
             self.which, self.where = (nn.Parameter(torch.randn(rows, config.width)) for rows in (NO_FINDING, 6))
             self.position = nn.Parameter(torch.zeros(NO_FINDING, side, side))
             self.usual_place = nn.Parameter(torch.zeros(NO_FINDING, 2, 3))
@@ -350,22 +354,38 @@ class Findings(nn.Module):
             self.register_buffer("place_offset", torch.zeros(NO_FINDING, 2, 3))
             self.register_buffer("areas", chest_areas(side), persistent=False)
 
+    def normalised(self, features: Tensor) -> Tensor:
+        return F.layer_norm(features, features.shape[2:]) - self.centre
+
+    def cells(self, features: Tensor) -> Tensor:
+        """[B, V * grid * grid, channels]."""
+        return pool(features.unflatten(1, (self.config.views, -1)), self.grid).flatten(1, 2)
+
     def patch_scores(self, features: Tensor) -> Tensor:
         """[B, 13, V, side * side]. Where a finding usually lies is the same on both sides, so it cannot pick one."""
-        scores = self.head(F.layer_norm(features, features.shape[2:])).float().mT.unflatten(2, (self.config.views, -1))
+        scores = self.local(self.normalised(features)).float().mT.unflatten(2, (self.config.views, -1))
         return scores + (self.position + self.position.flip(2)).flatten(1)[:, None]
 
     def maps(self, features: Tensor) -> Tensor:
         """The first view's scores [B, 13, side, side]."""
         return self.patch_scores(features)[:, :, 0].unflatten(2, (self.side, self.side))
 
+    def verdicts(self, features: Tensor) -> Tensor:
+        """[2, B, 13]: each map's soft maximum, and a look at the whole chest, which sees size and spread.
+
+        Each is trained alone, or the whole would leave the maps little to learn.
+        """
+        peaks = self.patch_scores(features).flatten(2).logsumexp(2) - math.log(self.config.views * self.side**2)
+        whole = self.cells(self.normalised(features)).flatten(1)
+        return torch.stack([peaks, self.head(whole * 12 * self.head.in_features**-0.5).float()])
+
     def scores(self, features: Tensor) -> Tensor:
-        """[B, 13]: a soft maximum of each map."""
+        """[B, 13]."""
         if self.config.maps:
-            return self.patch_scores(features).flatten(2).logsumexp(2) - math.log(self.config.views * self.side**2)
+            return self.verdicts(features).mean(0)
         if not self.grid:
             return self.head(F.layer_norm(features.mean(1), features.shape[2:]))
-        cells = pool(features.unflatten(1, (self.config.views, -1)), self.grid).flatten(1, 2)
+        cells = self.cells(features)
         return self.head(cells.flatten(1) / cells.shape[1])
 
     def place_scores(self, features: Tensor) -> Tensor:

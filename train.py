@@ -43,7 +43,7 @@ from rrg.metrics.overlap import bleu, bleu_counts, rouge_l
 from rrg.reading.facts import compares_with_prior
 from rrg.reading.labelers import load_labeler
 from rrg.training import dry_run, fitting, rehearsal
-from rrg.training.batches import Batch, Data, mirrored_features, prepare_data, random_crops, read_dataset
+from rrg.training.batches import Batch, Data, jittered, mirrored_features, prepare_data, read_dataset
 from rrg.training.flags import AMOUNT, COUNT, SHARE, Preset, flag, inherited, options, whole_number
 from rrg.training.lessons import described, lesson, with_fewer_denials
 from rrg.training.monitor import Monitor
@@ -104,7 +104,7 @@ class Settings:
     lr_decay: float = flag(0.93, click.FloatRange(0, 1), "Multiplies both rates after each epoch.")
     warmup: int = flag(200, whole_number(0), "Updates over which the rates rise from zero.")
     freeze_backbone: bool = flag(False, bool, "Do not train the backbone, and cache its features on disk.")
-    augment: bool = flag(True, bool, "Crop at random while the backbone trains.")
+    augment: bool = flag(True, bool, "Crop, tilt and shade at random while the backbone trains.")
     seed: int = flag(0, whole_number(0, 2**32 - 1), "Of the weights, the data order and the samples.")
     select: str = flag("loss", ["loss", "bleu4"], "MLE: the validation score that picks the best checkpoint.")
 
@@ -120,6 +120,7 @@ class Settings:
     findings_first: bool = flag(True, bool, "MLE: learn a report with the sentences that state a finding in front.")
     rehearsal: float = flag(0.0, SHARE, "MLE: the share of reports that are learned with fixed sentences for findings.")
     modulation: bool = flag(True, bool, "Let the preference scale and shift each decoder layer's input.")
+    entropy: float = flag(0.4, AMOUNT, "RL: first sharpen the model down to so many nats a token; 0 does not.")
     kl: float = flag(0.003, AMOUNT, "RL: the weight of the divergence from the starting checkpoint.")
     flaw_penalty: float = flag(0.2, AMOUNT, "RL: the cost of each kind of flaw in a report, at every preference.")
     balance: bool = flag(True, bool, "RL: weigh each objective in units of its spread among the first samples.")
@@ -154,6 +155,7 @@ PAPER: dict[str, Any] = {
     "findings": False,
     "rehearsal": 0.0,
     "modulation": False,
+    "entropy": 0.0,
     "kl": 0.0,
     "flaw_penalty": 0.0,
     "balance": False,
@@ -227,7 +229,7 @@ class Stage(nn.Module):
         model, inputs = self.model, inputs.to(self.model.device, non_blocking=True)
         if self.settings.freeze_backbone or not self.settings.augment:
             return inputs, model.features(inputs)
-        inputs, with_mirror = random_crops(inputs), model.config.maps and not self.is_rl
+        inputs, with_mirror = jittered(inputs), model.config.maps and not self.is_rl
         return inputs, mirrored_features(model, inputs) if with_mirror else model.features(inputs)
 
 
@@ -336,7 +338,7 @@ def rl_loss(stage: Stage, inputs: Tensor, features: Tensor, studies: list[Study]
         r = stage.reward(pairs).reshape(len(studies), -1, p.shape[2])  # [B, N, M]
         flawed = additions.flaws(pairs).reshape(len(studies), -1)
         parts = dict(zip(model.config.objectives, np.moveaxis(r, 2, 0), strict=True))
-        shaped = scalarise(p, additions.scales * r, settings) - additions.flaw_cost * flawed  # Eq. 10, less the flaws
+        shaped = scalarise(p, additions.scales * r, settings) - settings.flaw_penalty * flawed  # Eq. 10, less the flaws
         return shaped, {"reward": scalarise(p, r, settings), "shaped_reward": shaped, "flaws": flawed} | parts
 
     samples = model.sample(memory, settings.samples)  # Y, drawn from the policy
@@ -356,17 +358,22 @@ def rl_loss(stage: Stage, inputs: Tensor, features: Tensor, studies: list[Study]
     return {"loss": loss + settings.kl * kl, "kl": kl, "entropy": entropy} | sums
 
 
+def was_drawn(samples: Tensor) -> Tensor:
+    """The tokens up to the first END, and that too."""
+    return F.pad(samples[:, :-1] != END, (1, 0), value=True)
+
+
 def log_likelihoods(stage: Stage, samples: Tensor, memory: Memory, at_start: Memory | None) -> Tensor:
     """Each sample's log pi(Y), and its divergence from the start: [2, B*N].
 
     Samples of like length are scored together, or most of the work would go into padding.
     """
     torch.clear_autocast_cache()  # the weights that were cast for sampling carry no gradient
-    was_drawn = F.pad(samples[:, :-1] != END, (1, 0), value=True)  # up to the first END, and that too
-    lengths, sums = was_drawn.sum(1), torch.zeros(2, len(samples), device=samples.device)
+    drawn = was_drawn(samples)
+    lengths, sums = drawn.sum(1), torch.zeros(2, len(samples), device=samples.device)
     for rows in lengths.argsort(stable=True).chunk(4):
         longest = int(lengths[rows[-1]])
-        ids, counted = samples[rows, :longest], was_drawn[rows, :longest]
+        ids, counted = samples[rows, :longest], drawn[rows, :longest]
         log_probs = stage.model.log_probs(memory.select(rows, len(samples)), ids)  # [rows, T, vocabulary]
         sums[0, rows] = (log_probs.gather(2, ids[..., None])[..., 0] * counted).sum(1)
         if at_start:
@@ -385,7 +392,7 @@ class Additions:
         self.model, self.settings, self.references = model, settings, references
         is_mle, is_frozen = settings.stage == "mle", settings.freeze_backbone
         self.trains_head = model.config.findings and (not is_frozen or is_mle and model.config.maps)
-        self.scales, self.flaw_cost = np.ones(len(model.config.objectives)), settings.flaw_penalty
+        self.scales = np.ones(len(model.config.objectives))
         if settings.kl and not is_mle:  # with a backbone of its own, unless the policy's cannot drift
             left_out = {id(model.extractor): None} if is_frozen else {}
             self.start = copy.deepcopy(model, left_out).requires_grad_(False).eval()
@@ -417,10 +424,10 @@ class Additions:
     def head_loss(self, features: Tensor, labels: np.ndarray) -> Tensor:
         """Whether each finding is there and, where its report says so, on which side and in which zone."""
         findings, true = self.model.findings, torch.from_numpy(labels).float().to(features.device)
-        there, codes = true[..., 0], true[..., 1:].long()
-        loss = F.binary_cross_entropy_with_logits(
-            findings.scores(features), there.nan_to_num(), weight=~there.isnan(), reduction="sum"
-        )
+        scores = findings.verdicts(features) if self.model.config.maps else findings.scores(features)[None]
+        there, codes = true[..., 0].expand_as(scores), true[..., 1:].long()
+        loss = F.binary_cross_entropy_with_logits(scores, there.nan_to_num(), ~there.isnan(), reduction="none")
+        loss = loss.mean(0).sum()
         if self.model.config.maps:
             places = findings.place_scores(features).flatten(0, 2)
             loss += F.cross_entropy(places, codes.flatten() - 1, ignore_index=-1, reduction="sum")
@@ -433,7 +440,7 @@ class Additions:
         """Each kind of flaw that the reference lacks, and each item on which both the prompt and the reference differ.
 
         So the reference itself has none, true detail never costs, and the count cannot grow with a report's length.
-        A finding counts most, or leaving it out would be cheaper than wording it badly.
+        A finding counts twice, or leaving it out would be cheaper than wording it badly.
         """
 
         def kinds(report: Text) -> np.ndarray:
@@ -453,7 +460,7 @@ class Additions:
         misplaced = (departs | (said != told) & ~meant[0])[2:].any(0)
         denied = told[1] & ~said[:2].any(0) & meant[:2].any(0)
         details = misplaced.sum() + denied.sum() + opposite_sides(made.text, true.text)
-        return 4 * departs[0].sum() + 2 * (kinds(made) & ~kinds(true)).sum() + details
+        return 2 * departs[0].sum() + (kinds(made) & ~kinds(true)).sum() + details
 
     @torch.no_grad()
     def start_memory(self, inputs: Tensor, reasons: Tensor | None, prompt: Tensor | None) -> Memory | None:
@@ -467,38 +474,56 @@ class Additions:
         log_ratio = log_probs - self.start.log_probs(at_start, ids)
         return (log_probs.exp() * (log_ratio + log_ratio.clamp(max=12).expm1() / 10)).sum(-1)
 
-    def balance(self, pairs: list[Pair], reward: Reward, each: int) -> None:
-        """Bring each objective to BLEU-1's usual spread of 0.1, or the one that varies most would rule every mixture.
+    def temperature(self, features: Tensor) -> float:
+        """The highest, from 1 down to a quarter, at which the policy's mean entropy is within --entropy.
 
-        And where flaws would cost more than the words earn, their price falls, or it would pay to say nothing.
+        The samples of an unsure model are nothing like its beam search, so RL would never meet the latter's flaws.
         """
+        if not self.settings.entropy:
+            return 1.0
+        memory = self.model.encode(features, equal_weights(self.model, len(features)))
+        samples = self.model.sample(memory, 1)
+        log_probs = self.model.log_probs(memory, samples)[was_drawn(samples)]
+        for temperature in 0.9 ** np.arange(14):
+            if torch.special.entr((log_probs / temperature).softmax(1)).sum(1).mean() <= self.settings.entropy:
+                break
+        return float(temperature)
+
+    def sharpen(self, temperature: float) -> None:
+        """In the weights, so that samples, beam search and the export stay one policy."""
+        for model in [self.model, self.start] if self.settings.kl else [self.model]:
+            for parameter in model.decoder.out.parameters():
+                parameter.div_(temperature)
+
+    def balance(self, pairs: list[Pair], reward: Reward, each: int) -> None:
+        """Bring each objective to BLEU-1's usual spread of 0.1, or the one that varies most would rule all mixtures."""
         spreads = np.sqrt(reward(pairs).reshape(len(pairs) // each, each, -1).var(1, ddof=1).mean(0))
         self.scales = 0.1 / np.where(spreads > 1e-6, spreads, 0.1)
-        earned, cost = Reward(["bleu1"])(pairs).mean(), self.flaw_cost * self.flaws(pairs).mean()
-        if cost > earned:
-            self.flaw_cost *= (earned / cost) ** 2
 
 
 # ---- Validation ----
 
 
 @torch.no_grad()
-def fit_reward(stage: Stage, data: Data, stored: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Measure the reward's constants on eight samples for each of 128 studies, or take those that were `stored`."""
+def prepare_rl(stage: Stage, data: Data, ranks: Ranks, stored: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Sharpen the model, and measure the reward on eight samples for each of 128 studies; or do as was `stored`."""
     model, reward, additions, pairs = stage.model, stage.reward, stage.additions, []
     if stored:
-        reward.usual, additions.flaw_cost = stored["usual"], stored["flaw_cost"]
-        additions.scales = np.array(stored["scales"])
+        reward.usual, additions.scales = stored["usual"], np.array(stored["scales"])
+        additions.sharpen(stored["temperature"])
         return stored
     torch.manual_seed(stage.settings.seed)
-    for features, studies in data.train.features(model, 8, every=-(-len(data.train.labels) // 128)):
+    batches = list(data.train.features(model, 8, every=-(-len(data.train.labels) // 128)))
+    temperature, *_ = ranks.joined([additions.temperature(torch.cat([features for features, _ in batches[:4]]))])
+    additions.sharpen(temperature)
+    for features, studies in batches:
         weights = equal_weights(model, len(studies))
         samples = model.sample(model.encode(features, weights), 8)
         pairs += stage.references.pair(samples.tolist(), studies, model.prompt(features, weights))
     reward.usual = {name: counts.mean(0).tolist() for name, counts in reward.counts(pairs).items()}
     if stage.settings.balance:
         additions.balance(pairs, reward, each=8)
-    return {"usual": reward.usual, "scales": additions.scales.tolist(), "flaw_cost": float(additions.flaw_cost)}
+    return {"usual": reward.usual, "scales": additions.scales.tolist(), "temperature": temperature}
 
 
 def calibrate(stage: Stage, data: Data, ranks: Ranks) -> None:
@@ -551,15 +576,15 @@ def validate_mle(stage: Stage, batches: Iterable[tuple[Tensor, list[Study]]], ra
 
 def validate_rl(stage: Stage, batches: Iterable[tuple[Tensor, list[Study]]], ranks: Ranks) -> Validation:
     """The shaped reward, averaged over the 0.5 grid; and each objective as it is reported, at its own corner."""
-    objectives, additions = stage.model.config.objectives, stage.additions
+    objectives, settings, additions = stage.model.config.objectives, stage.settings, stage.additions
     grid = preference.grid(len(objectives), 0.5)
     pairs = ranks.joined([pair for batch in batches for pair in write(stage, *batch, grid)])
     p, columns = np.array(grid), [pairs[index :: len(grid)] for index in range(len(grid))]
     r = np.array([stage.reward(column, as_reported=True).mean(0) for column in columns])  # [P, M]
     flawed = np.array([additions.flaws(column).mean() for column in columns])
     scores = {
-        "shaped_reward": (scalarise(p, additions.scales * r, stage.settings) - additions.flaw_cost * flawed).mean(),
-        "reward": scalarise(p, r, stage.settings).mean(),
+        "shaped_reward": (scalarise(p, additions.scales * r, settings) - settings.flaw_penalty * flawed).mean(),
+        "reward": scalarise(p, r, settings).mean(),
         **{name: r[p[:, index].argmax(), index] for index, name in enumerate(objectives)},
         "flaws": flawed.mean(),
         "length": np.mean([len(pair.made.tokens) for pair in pairs]),
@@ -627,9 +652,11 @@ class Trainer:
 
         if stage.is_rl:  # the thresholds come first, as they decide what the samples say
             calibrate(stage, data, ranks)
-            model.origin["reward"] = fit_reward(stage, data, selection.stored_reward())
+            model.origin["reward"] = prepare_rl(stage, data, ranks, selection.stored_reward())
             if ranks.first:
                 folder.note(reward=model.origin["reward"])
+        elif model.config.maps and self.settings.freeze_backbone:
+            fitting.centre_head(model, data.train.images)
         if done:
             selection.recall(lambda: validate(stage, data, ranks), ranks)
             load_state(folder.state, model, self.optimizer)
@@ -680,7 +707,7 @@ def cost_of(trainer: Trainer, dataset: Dataset, schedule: Schedule, threads: int
         cache, most = Path(ranks.joined([scratch])[0]), len(steps) * schedule.batch
         data = prepare_data(asdict(stage.settings), dataset, stage.model, stage.references, cache, ranks, threads, most)
         if stage.is_rl:
-            fit_reward(stage.eval(), data)
+            prepare_rl(stage.eval(), data, ranks)
         batches = data.batches(schedule.batch, 0, steps, ranks, stage.additions.trains_head)
         update, check = partial(trainer.update, step=1, epoch=0), partial(validate, stage, data, ranks)
         return dry_run.estimate(update, check, batches, stage.model, data, dataset, schedule)

@@ -84,9 +84,8 @@ def test_a_new_fusion_leaves_a_trained_model_unchanged(fusion):
 
 def test_a_clinical_preference_lowers_the_threshold_of_the_prompt():
     findings = tiny_model().findings
-    findings.head.weight.zero_()
-    findings.position.zero_()
-    findings.head.bias.copy_(torch.tensor([0.7, 0.4, 0.26, 0.1] + [0.01] * 9).logit())
+    findings.slope.zero_()
+    findings.offset.copy_(torch.tensor([0.7, 0.4, 0.26, 0.1] + [0.01] * 9).logit())
     prompts = findings.likely(torch.randn(1, 4, 512), torch.tensor([[[1, 0], [0.5, 0.5], [0, 1]]]))
     assert (prompts[0, :, :13] > 0.5).sum(1).tolist() == [1, 2, 3]
     findings.ceiling[3] = -3

@@ -127,14 +127,17 @@ def prepare_data(
     )
 
 
-def random_crops(pixels: Tensor) -> Tensor:
-    """Zoom into 7/8 to all of each view."""
+def jittered(pixels: Tensor) -> Tensor:
+    """Zoom into 7/8 to all of each view, tilt it by up to 7 degrees, and bend its greys by a gamma of 0.7 to 1.4."""
     views = pixels.flatten(0, 1)[:, None].float()
     zoom = 1 - torch.rand(len(views), 1, 1) / 8
-    transform = torch.cat([zoom * torch.eye(2), (1 - zoom) * (2 * torch.rand(len(views), 2, 1) - 1)], dim=2)
+    x, y, tilt, shade = 2 * torch.rand(4, len(views), 1, 1) - 1
+    turned = torch.eye(2) + tilt / 8 * torch.tensor([[0, -1], [1, 0]])
+    transform = torch.cat([zoom * turned, (1 - zoom) * torch.cat([x, y], dim=1)], dim=2)
     with torch.autocast(pixels.device.type, enabled=False):
         grid = F.affine_grid(transform.to(pixels.device), list(views.shape), align_corners=False)
-        return F.grid_sample(views, grid, padding_mode="border", align_corners=False).view(pixels.shape)
+        moved = F.grid_sample(views, grid, padding_mode="border", align_corners=False)
+        return (255 * (moved / 255) ** (1.4 ** shade[..., None]).to(pixels.device)).view(pixels.shape)
 
 
 def mirrored_features(model: MPO, pixels: Tensor) -> Tensor:

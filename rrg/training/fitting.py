@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.ndimage import gaussian_filter1d
+from scipy.special import expit
 from torch import Tensor
 
 from mpo import MPO, unfitted_thresholds
@@ -32,6 +33,14 @@ def gather(model: MPO, images: Loader, read: Callable[[Tensor], Tensor], most: i
         indices += some
         found.append(read(model.features(torch.from_numpy(inputs).to(model.device))).cpu())
     return indices, torch.cat(found)
+
+
+def centre_head(model: MPO, images: Loader) -> None:
+    """A head that has yet to learn takes the training images' mean patch as its origin."""
+    findings = model.findings
+    if not findings.local.weight.any():
+        _, offsets = gather(model, images, lambda features: findings.normalised(features).mean(1), most=256)
+        findings.centre += offsets.mean(0).to(model.device)
 
 
 def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) -> None:
@@ -116,8 +125,10 @@ def _platt(scores: Tensor, true: Tensor, training: Tensor) -> tuple[Tensor, Tens
 def best_thresholds(objective: str, logits: np.ndarray, true: np.ndarray) -> Tensor:
     """Each finding's log-odds [13] from which stating it scores best.
 
-    Validation sets are small. So the scores are smoothed, and a finding leaves the common threshold only for a gain.
+    Validation sets are small. So the scores are smoothed, a finding leaves the common threshold only for a gain, and a
+    pooled F1 is counted half on the labels and half on the calibrated probabilities.
     """
+    likely = (true + expit(logits)) / 2
 
     def with_no_finding(abnormal: np.ndarray) -> np.ndarray:
         return np.column_stack([abnormal, ~abnormal[:, :SUPPORT_DEVICES].any(1)])
@@ -125,7 +136,7 @@ def best_thresholds(objective: str, logits: np.ndarray, true: np.ndarray) -> Ten
     def total(thresholds: np.ndarray | float) -> float:
         stated = logits > thresholds
         if objective in ("abnormal_f1", DETAIL):
-            return len(true) * 2 * (stated & true).sum() / max(1, stated.sum() + true.sum())
+            return len(true) * 2 * likely[stated].sum() / (stated.sum() + likely.sum())
         return example_scores(with_no_finding(stated), with_no_finding(true))[objective].sum()
 
     def best(totals: list[float], cost: np.ndarray) -> float:
@@ -133,7 +144,7 @@ def best_thresholds(objective: str, logits: np.ndarray, true: np.ndarray) -> Ten
 
     common = best([*map(total, THRESHOLDS)], 1e-4 * abs(THRESHOLDS))  # of equals, the nearest to even odds
     tried = [[total(np.where(own, one, common)) for one in THRESHOLDS] for own in np.eye(logits.shape[1], dtype=bool)]
-    return torch.tensor([best(totals, 2 * (THRESHOLDS - common) ** 2) for totals in tried])
+    return torch.tensor([best(totals, 4 * (THRESHOLDS - common) ** 2) for totals in tried])
 
 
 @torch.no_grad()

@@ -10,6 +10,8 @@ ADDED_IN_2 = {
 
 def upgraded_settings(stored: dict[str, Any]) -> dict[str, Any]:
     """Release 1's values for the parts of its recipe that are gone or have another meaning do not hold."""
+    if stored["recipe"] == "paper":
+        stored = {"entropy": 0.0} | stored
     if "kl" in stored:
         return stored
     settings = ADDED_IN_2 | stored | {"anchor": 0.0, "finding_bonus": 0.0}
@@ -24,6 +26,6 @@ def upgraded_record(record: dict[str, Any]) -> dict[str, Any]:
     """stage.json. An earlier release had other defaults, so a stage that it began `keeps` all its settings."""
     if record["format"] > 2:
         return record
-    settings = upgraded_settings(record["settings"]) | {"patience": 0, "brevity": 0.0}
+    settings = upgraded_settings(record["settings"]) | {"patience": 0, "brevity": 0.0, "entropy": 0.0}
     keeps = [name for name in settings if name != "processes"]
     return {"begun_in": record["format"], "changes": []} | record | {"settings": settings, "keeps": keeps}

@@ -102,7 +102,7 @@ def _take_over(model: MPO, earlier: MPO) -> None:
         afresh += ("fusion.expand.weight", "modulation.")
     if before.maps != config.maps:
         afresh += ("findings.",)
-    if before.views != config.views and not config.maps:
+    if before.views != config.views:
         afresh += ("findings.head.",)
     if before.fusion != config.fusion:
         afresh += ("fusion.",)

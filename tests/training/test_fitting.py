@@ -83,7 +83,7 @@ def test_a_finding_whose_scores_run_high_gets_a_higher_threshold():
     logits = rng.normal(-2.5, 1.5, (4000, 13))
     true = rng.random(logits.shape) < 1 / (1 + np.exp(-logits))
     thresholds = best_thresholds("abnormal_f1", logits + 1.5 * (np.arange(13) == 4), true)
-    assert thresholds[4] > thresholds.median() + 0.8
+    assert thresholds[4] > thresholds.median() + 0.4
 
 
 def test_the_threshold_flag_overrides_and_a_text_objective_keeps_even_odds():

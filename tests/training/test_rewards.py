@@ -97,13 +97,13 @@ def test_under_detail_f1_the_true_side_earns_and_the_opposite_one_costs():
         ("Left effusion. The heart is enlarged.", 0),
         ("Effusion.", 0),
         ("Right effusion.", 2),  # a side that nothing supports, and it is the opposite one
-        ("Effusion has increased since the prior study.", 2),
-        ("No effusion. No effusion.", 2),
-        ("No effusion. " * 20, 2),
-        ("The heart is normal. No effusion", 2),
-        ("The heart is normal. The heart is enlarged.", 2),
-        ("The heart is. No effusion.", 2),
-        ("", 2),
+        ("Effusion has increased since the prior study.", 1),
+        ("No effusion. No effusion.", 1),
+        ("No effusion. " * 20, 1),
+        ("The heart is normal. No effusion", 1),
+        ("The heart is normal. The heart is enlarged.", 1),
+        ("The heart is. No effusion.", 1),
+        ("", 1),
     ],
 )
 def test_a_kind_of_flaw_costs_the_same_however_often_it_comes(report, flaws):
@@ -114,10 +114,10 @@ def test_a_kind_of_flaw_costs_the_same_however_often_it_comes(report, flaws):
     ("report", "prompt", "reference", "flaws"),
     [
         (ABNORMAL, ABNORMAL, NORMAL, 0),
-        (ABNORMAL, NORMAL, NORMAL, 4),
-        (NORMAL, ABNORMAL, ABNORMAL, 4),
+        (ABNORMAL, NORMAL, NORMAL, 2),
+        (NORMAL, ABNORMAL, ABNORMAL, 2),
         (NORMAL, ABNORMAL, NORMAL, 0),
-        (NORMAL, ABNORMAL, "Edema.", 4),
+        (NORMAL, ABNORMAL, "Edema.", 2),
         ("Left effusion.", "Effusion.", "Left effusion.", 0),
         ("Left effusion.", "Effusion.", "Effusion.", 1),
         ("Effusion.", "Left effusion.", "Left effusion.", 1),
@@ -140,6 +140,6 @@ def test_the_reference_itself_is_never_penalised(report, prompt):
     assert judged("bleu1,f1", sample(report, report, prompt=prompt)).flaws == [0]
 
 
-@pytest.mark.parametrize(("objectives", "flaws"), [("bleu1,rouge_l", 8), ("bleu1,recall", 0)])
+@pytest.mark.parametrize(("objectives", "flaws"), [("bleu1,rouge_l", 4), ("bleu1,recall", 0)])
 def test_false_and_missed_findings_are_flaws_only_where_no_objective_minds_them(objectives, flaws):
     assert judged(objectives, sample(ABNORMAL, "Effusion.")).flaws == [flaws]

@@ -18,9 +18,10 @@ import train
 from mpo import MPO
 from rrg.core.vocabulary import END
 from rrg.data.datasets import load_dataset
-from rrg.data.loader import shuffled_batches
+from rrg.data.loader import Loader, shuffled_batches
 from rrg.data.studies import Study
-from rrg.training.batches import Batch, mirrored_features, random_crops
+from rrg.training.batches import Batch, jittered, mirrored_features
+from rrg.training.fitting import centre_head
 from rrg.training.processes import Ranks
 from rrg.training.start import starting_model
 from train import Settings, resolve
@@ -67,15 +68,41 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline, tmp_path):
     assert (gradient(model) - exact).norm() < 0.1 * exact.norm()
 
 
-@pytest.mark.parametrize(
-    ("report", "is_lowered"), [("no effusion . no effusion .", False), ("heart heart heart heart heart", True)]
-)
-def test_flaws_cost_less_where_they_outweigh_what_the_words_earn(report, is_lowered, tmp_path):
-    model, study = tiny_model(), Study("", (), "No effusion.")
-    stage = labelled_stage(model, [study], tmp_path, stage="rl")
-    pairs = stage.references.pair([model.vocabulary.encode(report.split(), 9)] * 8, [study])
-    stage.additions.balance(pairs, stage.reward, 8)
-    assert (stage.additions.flaw_cost < stage.settings.flaw_penalty) == is_lowered
+@torch.no_grad()
+def test_sharpening_brings_an_unsure_model_to_the_entropy_and_its_start_with_it(tmp_path):
+    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 64
+    features = torch.randn(64, 4, 512)
+    stage = labelled_stage(model, studies, tmp_path, stage="rl", entropy=0.8, augment=False).train()
+    memory = model.encode(features, train.equal_weights(model, 64))
+
+    def entropy():
+        samples = model.sample(memory, 4)
+        return -model.log_probs(memory, samples).gather(2, samples[..., None])[train.was_drawn(samples)].mean()
+
+    greedy = model.sample(memory, 1, greedy=True)
+    assert entropy() > 1.1
+    stage.additions.sharpen(stage.additions.temperature(features))
+    assert 0.55 < entropy() < 0.95
+    assert torch.equal(model.sample(memory, 1, greedy=True), greedy)
+    assert stage(Batch(features, studies), 1)["kl"].item() == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize("entropy", [0, 3])
+def test_a_model_that_is_sure_enough_is_not_sharpened(entropy):
+    stage = train.Stage(tiny_model(), Settings(stage="rl", entropy=entropy))
+    assert stage.additions.temperature(torch.randn(8, 4, 512)) == 1
+
+
+@torch.no_grad()
+def test_only_a_head_that_has_yet_to_learn_is_centred():
+    model, features = tiny_model(), torch.randn(8, 4, 512) + torch.randn(512)
+    images = Loader([Study("", (), "")] * 8, lambda index: features[index].numpy())
+    centre_head(model, images)
+    assert not model.findings.centre.any()
+    model.findings.local.weight.zero_()
+    for _ in range(2):
+        centre_head(model, images)
+        assert model.findings.normalised(features).mean((0, 1)).abs().max() < 1e-5
 
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
@@ -146,9 +173,9 @@ def test_the_mirror_leaves_each_patch_in_its_place():
     assert 0 < (seen[0] != pixels).flatten(1).any(1).sum() < 20
 
 
-def test_random_crops_never_mirror():
+def test_jitter_never_mirrors():
     ramp = torch.arange(64, dtype=torch.uint8).expand(50, 2, 64, 64)
-    crops = random_crops(ramp)
+    crops = jittered(ramp)
     assert (crops.diff(dim=3) > -1e-3).all() and len(crops[:, :, 0, 0].unique()) > 50
 
 
@@ -257,11 +284,11 @@ def test_the_rewards_constants_are_stored_and_the_log_shows_a_runs_health(traine
     assert record["reward"] == MPO.load(tmp_path / "rl/best.safetensors").origin["reward"]
     assert record["reward"]["usual"]["detail_f1"][2] > 0 and record["version"] == rrg.__version__
 
-    record["reward"] |= {"scales": [0, 0], "flaw_cost": 0}
+    record["reward"] |= {"scales": [0, 0]}
     (tmp_path / "rl/stage.json").write_text(json.dumps(record))
     succeed(train, f"{flags} --steps 2")
     entry = json.loads((tmp_path / "rl/log.jsonl").read_text().splitlines()[-2])
-    assert entry["shaped_reward"] == 0
+    assert entry["shaped_reward"] == pytest.approx(-Settings.flaw_penalty * entry["flaws"])
     assert min(entry[name] for name in ("seconds", "lr", "gradient_norm", "peak_gb", "entropy")) > 0
 
 
