@@ -55,6 +55,8 @@ def starting_model(
         config = MPO.load(resumed.best).config
     elif resumed and (begun_in := resumed.read_record().get("begun_in")):
         config = _as_begun(config, earlier, begun_in, settings, dataset)
+    if config.maps:  # they need a square of patches, where a start of format 1 has a row
+        config = replace(config, head_grid=Config.head_grid, prefix_tokens=False)
 
     model = MPO(config, {"weights": earlier.origin["weights"] if earlier else backbone.source})
     if earlier:

@@ -101,6 +101,12 @@ def test_a_released_mle_stage_starts_a_new_rl_stage():
     assert MPO.load("runs/new/rl/best.safetensors").origin["settings"]["stage"] == "rl"
 
 
+@pytest.mark.parametrize("start", ["runs/default/mle", "dinov2.safetensors"])
+def test_a_new_mle_stage_gives_a_released_model_maps(start):
+    succeed(train, f"--stage mle --dataset synthetic --steps 1 --run runs/new --init {start}")
+    assert MPO.load("runs/new/mle/best.safetensors").findings.local.weight.any()
+
+
 @pytest.mark.parametrize(("stage", "stopped"), [("mle", DINOV2["interrupted"]), ("rl", RELEASED["interrupted"])])
 def test_an_interrupted_stage_resumes_and_finishes(stage, stopped, monkeypatch):
     adam_steps, step = [], torch.optim.Adam.step
