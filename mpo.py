@@ -72,7 +72,7 @@ class Config:
     familiarity: bool = False  # beyond the paper: the model can tell an image that is unlike its training images
     indication: int = 0  # beyond the paper: how many words of the reason for the examination it reads
     maps: bool = False  # the findings head also gives a map of each finding, and its prompt says where that is
-    sure_odds: tuple[float, float] = (1.65, 2.5)  # a side, and a zone, is prompted if so much likelier than the next
+    sure_odds: tuple[float, float] = (1.5, 2.5)  # a side, and a zone, is prompted if this much likelier than the next
 
 
 class Condition(NamedTuple):

@@ -7,11 +7,11 @@ TRAIN = $(PYTHON) train.py --dataset custom
 SMALL = --backbone resnet18 --backbone-depth 3 --width 128 --layers 2 --heads 4 --feed-forward 256 --max-length 80
 EVALUATE = $(PYTHON) evaluate.py --split $(SPLIT)
 
-.PHONY: boxed boxed-mle boxed-seeds boxed-wide ablations paper paper-mle pairs notes table1
+.PHONY: boxed boxed-mle boxed-seeds boxed-wide ablations paper paper-mle pairs pairs-mle own own-mle notes table1
 
 BOXED = $(TRAIN) --stage mle $(SMALL) --data "$(STUDIES)/manifest.csv" --objectives bleu1,detail_f1 --image-size 160 \
 	--epochs 12 --warmup 50 --lr 4e-3 --backbone-lr 4e-4 --lr-decay 0.85 --no-findings-first
-BOXED_RL = $(TRAIN) --stage rl --freeze-backbone --cache runs/boxed/features --epochs 6 --lr 1e-3
+BOXED_RL = $(TRAIN) --stage rl --freeze-backbone --cache runs/boxed/features --epochs 6 --lr 6e-4
 
 boxed: boxed-mle
 	$(BOXED_RL) --run runs/boxed
@@ -35,18 +35,6 @@ boxed-wide: .venv/installed
 	$(TRAIN) --stage rl --epochs 1 --run runs/boxed-wide
 	$(PYTHON) evaluate.py --split val --run runs/boxed-wide --grid 0.5
 
-WITHOUT_none :=
-WITHOUT_kl := --kl 0
-WITHOUT_flaws := --flaw-penalty 0
-WITHOUT_balance := --no-balance
-WITHOUT_modulation := --no-modulation
-
-ablations: $(addprefix without-,none kl flaws balance modulation)
-
-without-%: boxed-mle
-	$(BOXED_RL) --init runs/boxed/mle --epochs 2 $(WITHOUT_$*) --run runs/without-$*
-	$(PYTHON) evaluate.py --split val --run runs/without-$* --grid 1
-
 # The paper's recipe at several rates: on boxed from the default's backbone, and on the demo's drawings.
 paper: paper-boxed-1e-4 paper-boxed-1e-3 paper-demo-1e-4 paper-demo-1e-3
 
@@ -68,11 +56,38 @@ LABELS ?= $(DATA)/../labelled/labels.csv
 FROZEN = $(SMALL) --patch-grid 7 --freeze-backbone
 PAIRS = $(TRAIN) --stage mle $(FROZEN) --cache $(RUN)/features --data "$(STUDIES)" --labels "$(LABELS)" \
 	--objectives bleu1,abnormal_f1 --epochs 9 --warmup 100 --lr-decay 0.85
+PAIRS_RL = $(TRAIN) --stage rl --cache $(RUN)/features --lr 3e-4
 
-pairs: .venv/installed
-	$(PAIRS) --run $(RUN)
-	$(TRAIN) --stage rl --cache $(RUN)/features --epochs 6 --lr 7e-4 --run $(RUN)
+pairs: pairs-mle
+	$(PAIRS_RL) --epochs 6 --run $(RUN)
 	$(EVALUATE) --run $(RUN) --grid 0.1
+
+pairs-mle: .venv/installed
+	$(PAIRS) --run $(RUN)
+
+WITHOUT_none :=
+WITHOUT_entropy := --entropy 0
+WITHOUT_flaws := --flaw-penalty 0
+WITHOUT_kl := --kl 0
+WITHOUT_balance := --no-balance
+WITHOUT_modulation := --no-modulation
+
+ablations: $(addprefix without-,none entropy flaws kl balance modulation)
+
+without-%: pairs-mle
+	$(PAIRS_RL) --init $(RUN)/mle --epochs 3 $(WITHOUT_$*) --run runs/without-$*
+	$(PYTHON) evaluate.py --split val --run runs/without-$* --grid 1
+
+# RL alone on the drawings, with an objective of one's own.
+own: $(addprefix own-without-,none flaws balance modulation)
+
+own-mle: .venv/installed
+	$(PYTHON) train.py --stage mle --dataset synthetic --no-findings --run runs/own
+
+own-without-%: own-mle
+	$(PYTHON) train.py --stage rl --dataset synthetic --init runs/own/mle --objectives bleu1,benchmarks.own:brevity \
+		$(WITHOUT_$*) --run runs/$@
+	$(PYTHON) evaluate.py --split val --run runs/$@ --grid 0.25
 
 notes: .venv/installed
 	$(TRAIN) --stage mle $(FROZEN) --data "$(STUDIES)/manifest.csv" --warmup 20 --run runs/notes
