@@ -53,7 +53,7 @@ def whole(tmp_path_factory):
         model.decoder.out.bias.data[END] = -30
         found = model.generate(noise(1).expand(3, -1, -1, -1), [(0.5, 0.5)], 3, INDICATIONS)
         reports = [parts(model.vocabulary.decode(one.ids)) for (one,) in found]
-        if all(reports[2]) and reports[2] != reports[1]:
+        if all(reports[2]) and reports[1][0] and reports[2] != reports[1]:
             break
     else:
         pytest.fail("no random model writes both sections")

@@ -58,6 +58,7 @@ def share_of_sound(reports):
     """Those that have no flaw, and only sentences that the data's reports could hold."""
     wordings = [*synthetic.NORMAL.values(), *(said for _, said in synthetic.FINDINGS.values()), [synthetic.CLOSING]]
     texts = [one.format(side) for group in wordings for one in group for side in ("left", "right")]
+    texts += [text.removeprefix("There is ") for text in texts]
     known = {sentences(tokenize(text))[0] for text in texts}
     return np.mean([not any(flaws(report)) and known.issuperset(sentences(report)) for report in reports])
 
