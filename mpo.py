@@ -377,6 +377,7 @@ class Findings(nn.Module):
         """
         peaks = self.patch_scores(features).flatten(2).logsumexp(2) - math.log(self.config.views * self.side**2)
         whole = self.cells(self.normalised(features)).flatten(1)
+        # Scaled down, or under Adam a wide backbone's scores would jump at each step.
         return torch.stack([peaks, self.head(whole * 12 * self.head.in_features**-0.5).float()])
 
     def scores(self, features: Tensor) -> Tensor:
