@@ -26,7 +26,8 @@ SUPPORT_DEVICES = 12
 NO_FINDING = 13
 SENSITIVE = ("f1", "abnormal_f1", "detail_f1", "recall")  # the objectives that a missed finding lowers
 
-BLANK, POSITIVE, NEGATIVE, UNCERTAIN = 0, 1, 2, 3
+BLANK, POSITIVE, NEGATIVE, UNCERTAIN = 0, 1, 2, 3  # what a labeler reads in a text
+UNLIKELY, UNDECIDED, POSSIBLE, LIKELY = 0, 1, 2, 3  # what a findings head calls: a draft states the last two
 
 
 class Labeler(Protocol):

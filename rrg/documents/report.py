@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rrg.core.errors import UserError
-from rrg.core.observations import NO_FINDING, OBSERVATIONS, POSITIVE
+from rrg.core.observations import NO_FINDING, OBSERVATIONS, POSITIVE, UNCERTAIN
 from rrg.imaging.header import Header, check_patient
 from rrg.imaging.images import silence_parsers
 from rrg.reading.rules import RuleLabeler
@@ -32,11 +32,14 @@ class Report:
     tokens: tuple[int, ...]
     model: dict[str, str]  # id and hash
     findings: dict[str, float] | None = None  # each observation's probability, if the export gives them
-    stated: tuple[str, ...] = ()  # the observations that the text states as present, by the rule labeler
+    stated: tuple[str, ...] = ()  # the observations that the text names, plainly or as possible
     warning_codes: tuple[str, ...] = ()  # one for each of `warnings`
     sections: dict[str, str] | None = None  # `report` as findings and impression, if the model writes both
     indication: str | None = None  # what the model was given, if it reads one
     regions: dict[str, dict[str, Any]] | None = None  # each stated finding's box and side, if the export has maps
+    possible: tuple[str, ...] = ()  # those of `stated` that are hedged
+    undecided: tuple[str, ...] = ()  # those that the model could neither state nor deny
+    urgent: tuple[str, ...] = ()  # those for which the study should be read first, whatever the preference
 
 
 class Lineage(NamedTuple):
@@ -60,7 +63,7 @@ def from_text(
     silence_parsers()
     headers = [source if isinstance(source, Header) else Header(source) for source in sources]
     check_patient(headers)
-    report = Report(text, preference, 0.0, tuple(warnings), (), model, stated=stated(text))
+    report = Report(text, preference, 0.0, tuple(warnings), (), model, stated=stated(text), possible=possible(text))
     images = [header.identity for header in headers]
     return report, headers, derive(images, parameters(report), text) if images and all(images) else uuid.uuid4()
 
@@ -83,6 +86,14 @@ def derive(*parts: object) -> uuid.UUID:
 
 
 def stated(text: str) -> tuple[str, ...]:
-    """The observations that a text states as present."""
+    """The observations that a text names, plainly or as possible."""
+    return _labelled(text, POSITIVE, UNCERTAIN)
+
+
+def possible(text: str) -> tuple[str, ...]:
+    return _labelled(text, UNCERTAIN)
+
+
+def _labelled(text: str, *statuses: int) -> tuple[str, ...]:
     (labels,) = RuleLabeler()([text])
-    return tuple(name for name, label in zip(OBSERVATIONS[:NO_FINDING], labels, strict=False) if label == POSITIVE)
+    return tuple(name for name, label in zip(OBSERVATIONS[:NO_FINDING], labels, strict=False) if label in statuses)

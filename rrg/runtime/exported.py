@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class Description:
     ceiling: Sequence[float] = ()  # log-odds that cap each observation's threshold at every preference
     maps: bool = False  # whether the graphs' last output is `maps`
     phrases: tuple[str, ...] = ()  # for other hosts: a regular expression for each observation's names
+    urgent: dict[str, float] = field(default_factory=dict)  # the probability from which an observation is urgent
 
     def to_json(self) -> dict[str, Any]:
         version = 3 if self.maps else 2 if self.indication or SEPARATOR in self.vocabulary else 1
@@ -68,7 +69,7 @@ def read_description(folder: Path) -> Description:
 
 def _from_known(kind: Any, stored: dict[str, Any]) -> Any:
     """The dataclass `kind`. Fields that a later release added are ignored, as the format promises."""
-    return kind(**with_tuples({field.name: stored[field.name] for field in fields(kind) if field.name in stored}))
+    return kind(**with_tuples({one.name: stored[one.name] for one in fields(kind) if one.name in stored}))
 
 
 def write_checksums(folder: Path) -> None:

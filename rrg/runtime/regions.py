@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rrg.core.observations import OBSERVATIONS, POSITIVE
+from rrg.core.observations import NEGATIVE, OBSERVATIONS
 from rrg.imaging.images import Box
 from rrg.reading.facts import facts
 
@@ -16,7 +16,7 @@ LEVEL = 0.5  # of the peak's odds, which a patch of the region has
 
 def region(name: str, text: str, log_odds: np.ndarray, frame: Box) -> dict[str, Any]:
     """On the side that the text gives the finding. `frame` is the part of the original image that the map covers."""
-    found = [fact for fact in facts(text) if (OBSERVATIONS[fact.observation], fact.status) == (name, POSITIVE)]
+    found = [fact for fact in facts(text) if OBSERVATIONS[fact.observation] == name and fact.status != NEGATIVE]
     sides = {fact.side for fact in found if fact.side}
     side = "both" if len(sides) > 1 else next(iter(sides), None)
     rows, columns = np.nonzero(np.any([round_the_peak(odds(log_odds, *span)) for span in SPANS[side]], axis=0))

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice, repeat
+from itertools import compress, islice, repeat
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,12 +13,13 @@ import numpy as np
 
 from rrg.core.errors import UserError
 from rrg.core.limits import MAX_BEAM
+from rrg.core.observations import UNDECIDED
 from rrg.core.preference import Preference, parse_all
 from rrg.core.search import Hypothesis
 from rrg.core.threads import read_ahead
 from rrg.core.vocabulary import Vocabulary, indication_ids, indication_words, parts
 from rrg.documents.chain import FORMATS, Document, make_document, settle, standard, study_of
-from rrg.documents.report import Report, derive, stated
+from rrg.documents.report import Report, derive, possible, stated
 from rrg.imaging.header import Header, Notice
 from rrg.imaging.images import Source
 from rrg.imaging.views import Choice, Listed, Views
@@ -221,7 +222,8 @@ class Reporter:
         findings = dict(zip(self._description.observations, reading.findings or (), strict=True))
         maps = {} if reading.maps is None else dict(zip(findings, reading.maps, strict=True))
         reports = []
-        for found, preference in zip(reading.hypotheses, weights, strict=True):
+        urgent = tuple(name for name, least in self._description.urgent.items() if findings[name] >= least)
+        for row, (found, preference) in enumerate(zip(reading.hypotheses, weights, strict=True)):
             tokens = self._vocabulary.decode(found.ids)
             text, sections = readable(tokens), None
             if self._vocabulary.has_parts:
@@ -241,6 +243,9 @@ class Reporter:
                 sections=sections,
                 indication=study.indication,
                 regions={name: region(name, text, maps[name], study.frame) for name in named} if maps else None,
+                possible=possible(text),
+                undecided=() if reading.calls is None else tuple(compress(findings, reading.calls[row] == UNDECIDED)),
+                urgent=urgent,
             )
             reports.append(report)
         return Result(study, reports, maps)

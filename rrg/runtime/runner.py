@@ -67,6 +67,7 @@ class Reading:
     findings: tuple[float, ...] | None = None  # the probabilities of Description.observations
     unfamiliarity: float | None = None
     maps: np.ndarray | None = None  # log-odds [observations, side, side] over the first view's pixels
+    calls: np.ndarray | None = None  # [preferences, observations], each UNLIKELY to LIKELY, if it has a phrasebook
 
 
 class Runner:

@@ -42,7 +42,7 @@ def test_json_has_a_record_for_each_preference(model, images):
     first, second = records(result)
     released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
     released += ["findings", "stated", "warning_codes", "sections", "indication"]
-    assert list(first) == [*released, "regions", "version"]
+    assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "version"]
     assert first["findings"] is first["regions"] is None and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
