@@ -33,13 +33,16 @@ _SIZE_BEFORE, _SIZE_AFTER = re.compile(phrases.SIZE_BEFORE), re.compile(phrases.
 _NEW_STATEMENT, _DESCRIBED = re.compile(phrases.NEW_STATEMENT), re.compile(phrases.DESCRIBED)
 _LIST_GOES_ON, _GONE = re.compile(phrases.LIST_GOES_ON), re.compile(phrases.GONE)
 _SECOND_SIZE = re.compile(phrases.SECOND_SIZE)
+_GONE_PART = re.compile(phrases.HAS_GONE)
+_RATIO, _RATIO_VALUE = re.compile(phrases.RATIO), re.compile(phrases.RATIO_VALUE, re.IGNORECASE)
 _PART_IN_TITLE = re.compile(  # "Heart and mediastinum: the heart is enlarged" says nothing of the mediastinum
     r"(?:[ ,](?:and|or|heart|mediastinum|hila|great|vessels))*:(?:\w+ ){0,4}(?:heart|cardi|mediastin)(?!\w*:)"
 )
 _AWAITS, _GOES_AWAY = re.compile(phrases.AWAITS), re.compile(phrases.GOES_AWAY)
 _DENIES_LIST = re.compile(phrases.DENIES_LIST)
 _SCOPES = {"stop": POSITIVE, "denies": NEGATIVE, "hedges": UNCERTAIN, "foresees": BLANK}
-_ANSWER = any_of(phrases.ANSWERS)
+ANSWER = any_of(phrases.ANSWERS)
+STATUS_OF_ANSWER = {"yes": POSITIVE, "maybe": UNCERTAIN, "absent": NEGATIVE, "no": NEGATIVE}
 _HEADS_LIST = re.compile(r"\b(?:of|for|following|is no|are no|negatives|absent):")
 _OWN_VERB = re.compile(r" (?:is|are) \w+[, ]")
 
@@ -173,16 +176,29 @@ class Sentence:
         if _PART_IN_TITLE.match(self.marked, part.end()):
             return
         earliest = max(taken, part.start() - 60, self.marked.rfind(":", 0, part.start()) + 1)
-        if size := _SIZE_BEFORE.search(self.words, earliest, part.start()):
-            start, end = size.start(), part.end()
-        elif size := _SIZE_AFTER.match(self.words, part.end()):
-            start, end = part.start(), size.end()
-        else:
+        size = _SIZE_BEFORE.search(self.words, earliest, part.start()) or _SIZE_AFTER.match(self.words, part.end())
+        status = self._status_of_ratio(part)
+        # Words count for more than a ratio's value, but for the range in "0.58 (normal < 0.5)".
+        if size and (status == BLANK or size["large"] or not re.search(r"\d", self.words[size.end() :])):
+            status = self._status_of(size)
+        elif status == BLANK:
             return
-        status = self._status_of(size)
+        start, end = min((size or part).start(), part.start()), max((size or part).end(), part.end())
         self.claims.append(Claim(finding, status, start, end, "part"))
+        if (gone := _GONE_PART.match(self.words, end)) and not self._is_awaited(gone):
+            self.claims[-1].status = NEGATIVE
         if second := _SECOND_SIZE.match(self.words, end):
             self.claims.append(Claim(finding, POSITIVE if second["large"] else NEGATIVE, start, second.end(), "part"))
+
+    def _status_of_ratio(self, part: re.Match[str]) -> int:
+        """The heart is enlarged if it is over half as wide as the chest."""
+        given = _RATIO.fullmatch(part[0]) and _RATIO_VALUE.match(self.text, self.span(*part.span())[1])
+        if not given:
+            return BLANK
+        ratio = float(given["value"]) / float(given["of"] or (100 if float(given["value"]) > 1 else 1))
+        if not 0.25 < ratio < 1:  # a date, say
+            return BLANK
+        return POSITIVE if ratio > 0.5 or (ratio == 0.5 and given["over"]) else NEGATIVE
 
     def _status_of(self, size: re.Match[str]) -> int:
         said = set(size[0].split())
@@ -212,10 +228,10 @@ class Sentence:
         restated = any(later.start > at and later.finding == claim.finding for later in self.claims)
         if is_title and (restated or at == len(self.words)):
             claim.status = BLANK
-        elif answer := _ANSWER.match(self.words, at + 1):
+        elif answer := ANSWER.match(self.words, at + 1):
             whole = answer.end() == len(self.words) or self.marked[answer.end()] != " "
             if is_title or whole or answer.lastgroup == "absent":
-                claim.status = {"yes": POSITIVE, "maybe": UNCERTAIN}.get(str(answer.lastgroup), NEGATIVE)
+                claim.status = STATUS_OF_ANSWER[str(answer.lastgroup)]
 
     def _last_list(self) -> list[Claim]:
         """The last finding and those listed with it, as in "edema, effusion or pneumonia is not seen"."""

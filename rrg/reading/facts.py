@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from rrg.core.observations import NEGATIVE, OBSERVATIONS
 from rrg.reading import phrases
-from rrg.reading.claims import Claim, Sentence, any_of
+from rrg.reading.claims import ANSWER, STATUS_OF_ANSWER, Claim, Sentence, any_of
 from rrg.reading.layout import statements
 from rrg.reading.notation import fold
 
@@ -25,10 +26,18 @@ _LEADS_ON, _GOES_ON = re.compile(phrases.LEADS_ON), re.compile(phrases.GOES_ON)
 _EXPLAINS = re.compile(rf"\b(?:{phrases.EXPLAINS})\b")
 _LISTED = re.compile(r" (?:(?:and|or|versus|vs) )*")
 _MEASURE = re.compile(phrases.MEASURE)
+_DISTANCE = re.compile(r" (?:above|below|from [a-z])")  # "2 cm above the hilum" is no size
 _AIR_AND_FLUID = re.compile(phrases.AIR_AND_FLUID)
 _CLAUSE = re.compile(rf"[^;]{{1,{LONGEST}}}(?![^;\s])|[^;]{{1,{LONGEST}}}")
 _NARROWS_ALL = re.compile(phrases.NARROWS_ALL)
 _COMPARES = re.compile(phrases.COMPARES)
+_EXTENT, _DEGREE = re.compile(phrases.EXTENT), re.compile(phrases.DEGREE)
+_FORMER_BEFORE, _FORMER_AFTER = re.compile(phrases.FORMER_BEFORE), re.compile(phrases.FORMER_AFTER)
+_FIELD, _OTHER_FIELD, _STATUS_FIELD = map(re.compile, (phrases.FIELD, phrases.OTHER_FIELD, phrases.STATUS_FIELD))
+# Fields have names or deny one side. "Effusion: small, on the left" is read as prose.
+_FIRST_FIELD = re.compile(rf":(?={phrases.FIELD})(?=[\w ]+[:-]|(?=.*(?:left|right)).*\b(?:none|absent))")
+_NEXT_FIELD = re.compile(rf"(?:,|(?<!left)(?<!right|upper|lower)(?<!middle) (?=\w+:))(?={phrases.FIELD})|,(?=[\w ]+:)")
+_FIELD_NAME = re.compile(r"[\w ]+[:?-]|(?:left|right) ")
 
 Span = tuple[int, int]
 Details = list[tuple[str, str]]
@@ -74,9 +83,64 @@ def sentences_of(report: str) -> list[Sentence]:
 
 def read_all(folded: str) -> Iterator[tuple[int, Sentence]]:
     """The sentences of a folded report, each with its offset."""
+    found: list[tuple[int, str, list[Sentence]]] = []
     for start, end in statements(folded):
         for clause in _CLAUSE.finditer(folded, start, end):
-            yield clause.start(), read(clause[0].rstrip())
+            for offset, text in _fields_apart(clause[0].rstrip()):
+                sentence = read(text)
+                if found and not sentence.claims and _FIELD.match(sentence.marked) and _as_title(found[-1][1]).claims:
+                    found[-1][2].append(sentence)
+                else:
+                    found.append((clause.start() + offset, text, []))
+    return ((offset, _filled_in(text, fields) if fields else read(text)) for offset, text, fields in found)
+
+
+def _as_title(text: str) -> Sentence:
+    return read(text.rstrip(": \t\r\n*-"))
+
+
+def _fields_apart(text: str) -> list[tuple[int, str]]:
+    """A clause such as "Effusion: right: none, left: large" in three pieces, each with its offset."""
+    whole = read(text)
+    for first in _FIRST_FIELD.finditer(whole.marked):
+        cuts = [first.end(), *(cut.end() for cut in _NEXT_FIELD.finditer(whole.marked, first.end()))]
+        starts = [0, *(whole.span(cut, cut)[0] for cut in cuts)]
+        if _as_title(text[: starts[1]]).claims:
+            return [(start, text[start:end]) for start, end in pairwise([*starts, len(text)])]
+    return [(0, text)]
+
+
+def _filled_in(text: str, fields: list[Sentence]) -> Sentence:
+    """A title with what the fields under it say of its last finding, or of all in a bare "Effusion or edema:"."""
+    title = copy(_as_title(text))
+    has_colon = title.text != text
+    fields = [field for field in fields if not _OTHER_FIELD.match(field.marked)]
+    if not has_colon:  # "Cardiomegaly. Right: clear" speaks of a lung
+        fields = [field for field in fields if not re.search("clear|normal", field.words)]
+    last = 0 if has_colon else max(claim.start for claim in title.claims)
+    title.claims = [
+        filled
+        for claim in title.claims
+        for filled in (_answered(claim, fields, has_colon) if claim.start >= last else [claim])
+    ]
+    return title
+
+
+def _answered(claim: Claim, fields: list[Sentence], has_colon: bool) -> list[Claim]:
+    """What "Right: none" denies is not stated, unless another field or the title itself gives it a place or size."""
+    stated, denied = replace(claim, details=[*claim.details]), []
+    stands = bool(claim.details)
+    for field in fields:
+        name = _FIELD_NAME.match(field.marked)
+        answer = ANSWER.match(field.words, name.end() if name else 0)
+        status = STATUS_OF_ANSWER[str(answer.lastgroup)] if answer else stated.status
+        details = _details(read(f"{field.text} lung"), claim, [(0, len(field.words))])  # for "Zone: lower"
+        if status == NEGATIVE and details:
+            denied.append(replace(claim, status=NEGATIVE, details=details))
+        elif status != NEGATIVE or _STATUS_FIELD.match(field.marked) or (has_colon and not (stands or denied)):
+            stated.status, stands = status, status != NEGATIVE or not denied
+            stated.details += details
+    return [stated, *denied] if stands or not denied else denied
 
 
 @lru_cache(maxsize=2**15)
@@ -137,15 +201,36 @@ def _phrases(sentence: Sentence, claims: list[Claim]) -> Iterator[tuple[int, int
 
 
 def _details(sentence: Sentence, claim: Claim, spans: list[Span]) -> Details:
-    found = [detail for span in spans for detail in details_in(sentence.words, *span)]
-    if claim.finding == "Cardiomegaly" or claim.kind == "part":  # "a large heart" says no more than "enlarged"
+    is_part = claim.finding == "Cardiomegaly" or claim.kind == "part"
+    is_measured = claim.finding == "Lung Lesion"
+    words = _present(sentence.words if is_measured else re.sub(r"[cm]m\b", "__", sentence.words), spans[-1][1])
+    if claim.kind != "part":
+        words = _DEGREE.sub(lambda degree: _blank(degree) if _EXTENT.search(degree[0]) else degree[0], words)
+    found = [detail for span in spans for detail in details_in(words, *span)]
+    if is_part:  # "a large heart" says no more than "enlarged"
         return [detail for detail in found if detail[0] == "size" and "large" not in claim.context.split()]
     if claim.finding == "Support Devices":  # its side is where it enters, and not where its tip lies
         sides = [detail for detail in found if detail[0] == "side"]
         return [] if sentence.words.startswith("tip", claim.start) else sides[:1]
-    if claim.finding == "Lung Lesion" and "size" not in dict(found):
-        return found + _measured(" ".join(sentence.text[slice(*sentence.span(*span))] for span in spans))
+    if is_measured and "size" not in dict(found):
+        sizes = (size.span() for span in spans for size in _EXTENT.finditer(words, *span))
+        written = (sentence.span(start, end) for start, end in sizes if not _DISTANCE.match(words, end))
+        return found + _measured(" ".join(sentence.text[max(0, start - 1) : end] for start, end in written))
     return found
+
+
+def _present(words: str, end: int) -> str:
+    """The words with each former size blanked, as in "previously large" and "the large effusion is now small"."""
+
+    def kept(size: re.Match[str]) -> str:
+        former = _FORMER_BEFORE.search(words, 0, size.start()) or _FORMER_AFTER.match(words, size.end(), end)
+        return _blank(size) if former else size[0]
+
+    return _EXTENT.sub(kept, words)
+
+
+def _blank(match: re.Match[str]) -> str:
+    return "_" * len(match[0])
 
 
 def details_in(words: str, start: int, end: int) -> Details:

@@ -44,6 +44,8 @@ _SPELT_OUT = {
     "tube": ["ett", "ngt", "ogt", "dht", "trach"],
     "pacemaker": ["ppm"],
     "balloon pump": ["iabp"],
+    "resolved": ["disappeared", "vanished", "gone", "resorbed", "reabsorbed"],
+    "resolution": ["disappearance"],
 }
 SHORTHAND = {short: words for words, shorts in _SPELT_OUT.items() for short in shorts}
 
@@ -55,13 +57,28 @@ _FLUID = r"(?:hydro|ha?emo|ha?emato|pyo|chylo) ?"
 AIR_AND_FLUID = rf"(?:{_FLUID}pneumo|pneumo ?{_FLUID})thora\w+"
 
 # A calcified nodule is a healed granuloma, and no lesion.
-_NODULE = r"(?:nodules?|nodular (?:densit|opaci)\w+)"
+_NODULE = r"(?:nodules?|nodular (?:densit|opaci|shado)\w+)"
 _WHERE = r"(?:left|right|bilateral|upper|mid\w*|lower|lobe|lung|pulmonary|\w*bas(?:e|al|ilar)|apical|apex|\w*hilar)"
 _CALCIFIED = (
     rf"(?<!non )(?<!not )(?<!partly )(?<!partially )(?<!eccentrically )calcifi(?:ed|c)"
     rf"(?: (?:{_WHERE}|small|tiny|benign|density|subpleural|peripheral|granulomatous|\d+|\d*[cm]m)){{0,6}} {_NODULE}"
     rf"|{_NODULE}(?: (?:in|at|the|{_WHERE})){{0,6}}(?: which| that)? (?:is|are|appears?)(?: densely)? calcified"
     rf"|{_NODULE} calcified(?= in\b| at\b|$)"
+)
+
+# A shadow is an opacity, unless it is cast by something that belongs there.
+_CASTS_SHADOW = (
+    "heart|cardiac|cardiovascular|cardiothymic|thymic|cardiomediastinal|mediastinal|mediastinum|hilar|hilum|aorta"
+    "|aortic|knob|knuckle|artery|arterial|vascular|bronchovascular|vessel|tracheal|air|gas|gastric|bowel|liver|hepatic"
+    "|splenic|renal|psoas|diaphragm|diaphragmatic|hemidiaphragm|nipple|breast|mammary|pectoral|muscle|tissue|skin|fold"
+    "|skinfold|fat|pad|rib|bone|bony|osseous|scapula|scapular|clavicle|clavicular|companion|composite|summation|hair"
+    "|clothing|button|metallic|implant|pacemaker|tube|catheter|normal"
+)
+_SHADOW = (
+    "(?=shadow)" + "".join(rf"(?<!\b{name} )" for name in _CASTS_SHADOW.split("|")) + r"shadow(?:s|ing)?"
+    rf"(?! (?:of|from|cast by|due to)(?: \w+){{0,2}} (?:{_CASTS_SHADOW})s?\b|(?: \w+){{0,12}} nipples?\b"
+    r"| (?:is|are|appears?) (?:within )?(?:normal|unremarkable))"
+    r"|soft tissue shadow\w*(?= in(?: \w+){1,3} (?:lobe|zone|lung))"
 )
 
 # Phrases that state an observation by themselves.
@@ -72,10 +89,10 @@ FINDINGS = {
         r"opaci\w+|infiltrat\w+|scar(?:s|ring)?|air ?space (?:disease|process|shadow\w*)|ground ?glass"
         r"|interstitial (?:markings?|pattern|abnormalit\w+|changes?|lung (?:disease|markings))"
         r"|(?:increased?|prominent|coarse\w*)(?: in)?(?: \w+)? (?:lung|bronchovascular|reticular) markings"
-        r"|reticular (?:markings|pattern)|reticulation|increased density"
+        rf"|reticular (?:markings|pattern)|reticulation|increased density|{_SHADOW}"
     ),
     "Lung Lesion": (
-        r"nodul(?:es?|arity)|nodular(?: \w+){0,3}? (?:densit|opaci)\w+|mass(?:es|like)?|tumou?rs?|neoplasms?"
+        r"nodul(?:es?|arity)|nodular(?: \w+){0,3}? (?:densit|opaci|shado)\w+|mass(?:es|like)?|tumou?rs?|neoplasms?"
         r"|carcinoma|cavity(?<!chest cavity)(?<!thoracic cavity)|metastas[ei]s|metastatic disease"
         r"|fibronodular(?! pleural)|(?:cavitary|lung|pulmonary|spiculated) lesions?"
     ),
@@ -104,7 +121,7 @@ FINDINGS = {
 UNLABELLED = {
     "granuloma": r"granulomas?|granulomata",
     "blunting": r"blunt(?:ed|ing)",
-    "elevation": r"elevat(?:ed|ion)|eventration",
+    "elevation": r"elevat(?:ed|ion)(?!(?: of| the)* (?:cardio ?thoracic|ctr?\b))|eventration",
     "clips": r"clips?|sutures?|staples?",
 }
 
@@ -112,15 +129,20 @@ UNLABELLED = {
 CONGESTION = r"(?:vascular|venous|pulmonary) (?:congestion|engorgement)"
 
 # Parts that are a finding only by their size, which stands before or after them.
+RATIO = r"(?:cardio ?thoracic|cardiac thoracic|ct|c or t) (?:ratio|index)|ctr"
 PARTS = {
     "Cardiomegaly": (
-        r"heart|cardiac(?= (?:sil|size|contour|shadow|outline|enlarge|and |mediast|hilar))|cardiothoracic ratio|ctr"
+        rf"{RATIO}|heart(?! rate| pressure)|cardiac(?= (?:sil|size|contour|shadow|outline|enlarge|and |mediast|hilar))"
     ),
     "Enlarged Cardiomediastinum": (
         r"(?:cardio ?)?mediastin(?:um|al)(?! (?:and hilar )?(?:lymph|node|adenop|clip|shift|drain|fat))"
     ),
 }
-_LARGE = r"enlarged|enlargement|widened|widening|wide|large|prominent|prominence|borderline|increased(?= in size|$)"
+_LARGE = (
+    r"(?<!previously )(?:enlarged|enlargement|widened|widening|wide|large|prominent|prominence|borderline"
+    r"|increased(?= in size|$))"
+)
+_RAISED = r"increased|raised|elevated|high|abnormal|(?:above|exceeds|(?:great|high)er than)(?: \w+){0,4}? normal"
 _NORMAL = r"normal|unremarkable"
 _ELSEWHERE = r"(?:of )?(?:the )?(?:\w+ )?(?:pulm|aort|hil|interstit|vascul|pleur|effus|hernia|lymph|mass|opac|pneum)\w*"
 _NEXT_SUBJECT = (
@@ -128,17 +150,29 @@ _NEXT_SUBJECT = (
 )
 SIZE_BEFORE = (
     rf"(?:(?<=there is )|(?<!is )(?<!are ))\b"
-    rf"(?:(?P<large>{_LARGE}|increase in)(?: (?:of|the|size|upper|superior|right|left|cardiac and))*"
+    rf"(?:(?P<large>{_LARGE}|increase in|{_RAISED}|elevation of)"
+    r"(?: (?:of|the|size|upper|superior|right|left|cardiac and))*"
     rf"|(?:{_NORMAL})(?: (?:of|the|sized?|appear\w+|stable|heart|cardiac|silhouette|configuration|and))*) $"
 )
 SIZE_AFTER = (
     rf"(?: (?!{_NEXT_SUBJECT})\w+){{0,10}}? "
     # In "heart size stable, enlarged pulmonary arteries" the size is another part's. After a verb it is not.
-    rf"(?:(?P<large>(?:is|are|appears?|remains?)(?: \w+ly| again| still)* (?:{_LARGE})|(?:{_LARGE})(?! {_ELSEWHERE}\b))"
+    rf"(?:(?P<large>(?:is|are|appears?|remains?)(?: \w+ly| again| still)* (?:{_LARGE})|(?:{_LARGE})(?! {_ELSEWHERE}\b)"
+    r"|(?:(?<=ratio )|(?<=index )|(?<=ctr )|(?<=heart size )|(?<=cardiac size ))"
+    rf"(?:(?:is|has|appears|remains|measures|not|now|still|again|of|at|ctr|\w+ly|\d+) )*"
+    rf"(?:{_RAISED})(?! {_ELSEWHERE}\b))"
     rf"|{_NORMAL})\b"
 )
 
-SECOND_SIZE = rf"(?: in size)?(?: and| but)?(?: is)?(?: \w+ly)? (?:(?P<large>enlarged)|{_NORMAL})(?: in size|$)"
+SECOND_SIZE = (
+    rf"(?: in size)?(?: and| but)?(?: is)?(?: \w+ly)? (?:(?P<large>(?<!previously )enlarged)|{_NORMAL})(?: in size|$)"
+)
+# The value after a cardiothoracic ratio, in the text as it is written: 0.58, > 50% or 17/30.
+RATIO_VALUE = (
+    r"(?:[^\w>]|ctr|is|was|of|at|about|measur\w+|calculated|estimated|now|stable|unchanged|\w+ly|approx|less|below"
+    r"|under|than|(?P<over>>|greater|more|above|over|exceed\w+))*?"
+    r"(?<![.\d])(?P<value>\d*\.?\d+)(?: ?[/:] ?(?P<of>[1-9]\d+(?:\.\d+)?))?"
+)
 
 CLEAR_LUNGS = (
     r"(?:lungs?|lung (?:fields|parenchyma))(?: (?:are|is|appears?|remains?|well|\w+ly|both|and|but|again|now|hyper"
@@ -147,7 +181,9 @@ CLEAR_LUNGS = (
 )
 
 _SEEN = r"(?:seen|identified|present|visuali[sz]ed|visible|evident|appreciated|apparent|noted|demonstrated|detected)"
-_IS = r"(?:is|are|was|were|has|have|would be)(?: (?:been|now|since|also|completely|essentially))*"
+GOES_AWAY = r"resol(?:ved|ution)|remov(?:ed|al)|clear(?:ed|ing)|regress\w+|\w+sor(?:bed|ption)|subsided|drained"
+_WHOLLY = r"completely|entirely|fully|totally|spontaneously|subsequently"
+_IS = rf"(?:is|are|was|were|has|have|would be)(?: (?:been|now|since|also|both|essentially|{_WHOLLY}))*"
 
 # What changes the status of findings nearby. At any one word the earlier entry wins.
 CUES = {
@@ -159,11 +195,14 @@ CUES = {
         r"|(?:vertebral(?: body)?|compression) collapse|granulomatous infection|heart borders?|breast mass"
         r"|fractur\w+(?: \w+){0,5} (?:sternotomy|sternal wires?)|wires? (?:is |are )?fractur\w+"
         r"|(?:consistent|compatible) with(?: (?:the|a|patient ?s|known|history of))*|side port|with (?:and|or) without"
-        r"|gram negative"
+        r"|gram negative|normal interstitial \w+|no(?: \w+){0,2} increase in(?: the)? (?:heart|cardi\w+|ctr)"
+        # "Gone up", and an outline that has disappeared.
+        rf"|(?:{_IS} )?resolved (?:up|down|on to|from(?=(?: \w+){{1,3}} to\b))"
+        r"|resolution of(?=(?: \w+){0,3} (?:(?:lung|vascular) markings|border|outline|\w*diaphragm))"
         rf"|not (?:\w+ )?{_SEEN} (?:previously|(?:on|in) (?:the )?(?:prior|previous|comparison|lateral|frontal))"
         rf"|not (?:as )?well {_SEEN}"
-        r"|(?:partial|near|incomplete|almost|largely|mostly|slow|ongoing|continu|further|delayed|non)\w*"
-        r"(?: complete\w*| interval)? (?:resolution|resolved|clearing|cleared)"
+        r"|(?:part|near|incomplete|almost|largely|mostly|mainly|all but|somewhat|slight|slow|ongoing|continu"
+        rf"|further|delayed|non)\w*(?: (?:complete|interval|{_WHOLLY}))? (?:{GOES_AWAY})"
     ),
     # These end the reach of earlier cues. "No change in the effusion" states the effusion.
     "stop": (
@@ -180,13 +219,14 @@ CUES = {
         # What has not gone is still there.
         r"|(?:no|not|never|without|(?:lack|absence|failure) of)"
         r"(?: (?:evidence|signs?|of|interval|significant|appreciable|complete|definite|full|further|any|radio\w+"
-        r"|substantial|been|yet|shown?|\w+ly))* (?:resolution|resolved|clearing|cleared|removal|removed|regression"
-        r"|reduction)"
+        rf"|substantial|been|yet|quite|shown?|\w+ly))* (?:{GOES_AWAY}|reduction)"
         r"|(?:no|not|without)(?: \w+){0,3} (?:changed?|changes in|increased?(?= in)|decrease|improvement"
         r"|worsening(?= of)|progression)"
     ),
     "denies_previous": (
-        rf"(?:not|no longer) (?:\w+ly )?{_SEEN}"
+        rf"(?:not|no longer) (?:\w+ly )?{_SEEN}|no longer (?:be {_SEEN}|exists?|there|discernible|demonstrable)"
+        rf"|went away|(?:{_WHOLLY}) (?:regressed|subsided|drained|absorbed)|(?:regressed|subsided) (?:{_WHOLLY})"
+        rf"|resolved(?= (?:after|following|since|away|{_WHOLLY})\b)"
         rf"|{_IS} (?:resolved|removed|cleared|absent|discontinued|ruled out|excluded|pulled(?! back)|out$)"
         r"|(?:resolved|removed|absent|removal|unlikely|none|no|negative|ruled out|free)$|(?:is|are) unlikely"
     ),
@@ -220,7 +260,7 @@ CUES = {
         r"(?:no|without|negative|denies)(?: (?:a|any|known|prior|past|previous|recent|significant|\w+al|\w+ed))*"
         r" (?:history|question|possibility)"
         r"|no|without|nor|neither|negatives?|absent|free from|fail(?:s|ed)? to (?:show|demonstrate|reveal)"
-        r"|(?:free|clear|devoid|absence|lack|resolution|removal|clearing) of"
+        r"|(?:free|clear|devoid|absence|lack|resolution|removal|clearing|complete (?:regression|re\w*sorption)) of"
         r"|resolved|rather than|clear(?= (?:focal )?air ?space)|unlikely(?: to \w+)?"
         r"|there (?:is|are|was|were) not|not(?= (?:a|an|any|pneumonia|o?edema|intubated)\b)"
         r"|not (?:\w+ly )?(?:see|show|demonstrate|reveal|identify|find|look like|detect|appreciate|appear to be"
@@ -236,7 +276,6 @@ AWAITS = (
     r"|(?:for|to|(?:repeat|follow ?up)(?: \w+){0,5} (?:after|following))(?=(?: \w+)? (?:resolution|clearing|removal))"
     r"|(?=(?:resolution|removal) of(?: \w+){1,6} (?:should|(?:is|are) (?:recommended|advised|suggested|expected))))\b"
 )
-GOES_AWAY = r"resol|remov|clear(?:ed|ing)"
 # A title that denies the list under it.
 DENIES_LIST = (
     r"(?:(?:the|following|findings?|is|are|were|pertinent) )*"
@@ -267,11 +306,13 @@ LIST_GOES_ON = r"\bn?or\b|^large (?:pleural )?\w+,(?:pleural )?(?:pneumothorax|e
 GONE = (
     r" (?:now )?(?:resolved|removed|removal|withdrawn|absent|unlikely|none|negative(?! for)|ruled out|excluded"
     r"|n(?![ -]g)|no(?=,))\b"
+    r"|(?:(?<=engorgement)|(?<=congestion)|(?<=markings)|(?<=pattern))(?: (?:is|are|appears?|remains?|\w+ly))*"
+    rf" (?:within (?:the )?(?:limits of )?normal|(?:{_NORMAL})(?! \w))"
 )
+HAS_GONE = rf" (?:{_IS} )?resolved\b"
 # What follows the name of a field in a form. `no` may be the start of a statement about something else.
 ANSWERS = {
-    "yes": r"yes|y|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?|resol\w+)"
-    r"|none (?:on the )?(?:left|right) (?:small|moderate|large|trace) (?:on the )?(?:left|right)$",
+    "yes": r"yes|y|present|positive|(?:no|not|without)(?: \w+){0,2} (?:changed?|increased?|decreased?|resol\w+)",
     "absent": r"none|absent|false|denied|n(?! g)|f|0(?! \d)|negative(?! for)|resolved|removed"
     r"|not(?! (?:\w+ )?(?:excluded|ruled))",
     "no": r"(?:there (?:is|are) )?no|negative|without|(?:the )?(?:lungs (?:are )?)?clear|(?:within )?normal"
@@ -331,7 +372,8 @@ _SIZES = {
 DETAILS = {
     "side": {
         "ignore": r"(?:left|right) (?:atri|ventric|heart|main|brachioceph|innominate|pulmonary arter|upper quad)\w*"
-        r"|to the (?:left|right)(?! (?:upper|mid|lower|lung|bas|ap|hil))|(?:left|right)(?: \w+)? (?:shift|decubitus)",
+        r"|to the (?:left|right)(?! (?:upper|mid|lower|lung|bas|ap|hil))|(?:left|right)(?: \w+)? (?:shift|decubitus)"
+        r"|previously bilateral",
         "both": r"bilateral\w*|bibas\w+|biapical|both(?= (?:\w+ )?(?:lung|lobe|base|side|apic|zone|hemi|costo))"
         r"|bases|apices|each (?:lung|side)",
         "left": r"left|lingular?|retrocardiac",
@@ -349,6 +391,28 @@ DETAILS = {
         **_SIZES,
     },
 }
+# A size or a measurement, and what stands before or after one that is not the finding's present size.
+_SIZE = "|".join(_SIZES.values())
+EXTENT = rf"\b(?:(?<!from )(?:{_SIZE}) to (?:{_SIZE})|{_SIZE}|(?:\d\w* |x |by )*(?:\d[\dx]*)?[cm]m)\b"
+_ABOUT = r"(?: (?:measur\w+|siz\w+|been|of|at|about|approx\w*|up to|only|very))*"
+_CHANGED = r"enlarged|grown|grew|expanded|progressed|\w\wcreased|diminished|reduced|regressed|shrunk|improved|worsened"
+FORMER_BEFORE = (
+    rf"\b(?:previously|formerly|initially|originally|had|used to be|no longer|(?:prior|previous|former) size){_ABOUT} $"
+    rf"|\b(?:(?:{_CHANGED}|resolved|up|down)(?: \w+){{0,4}} from|{EXTENT}.* (?:was|were|measured)){_ABOUT} $"
+    rf"|[cm]m\b.* (?:from|versus|vs|compared to|compared with|prior|previous){_ABOUT} $"
+)
+FORMER_AFTER = (
+    r"(?: in size)? (?:(?:previously|before|earlier|formerly|yesterday)"
+    r"(?! \w+(?:ed|en)\b| \d| (?:small|moderate|large))"
+    r"|(?:on|in|at) (?:the )?(?:prior|previous|last|earlier|(?:19|20)\d\d)|\w+ \w+ ago)\b"
+    rf"|.* (?:now|currently|become|(?:{_CHANGED})(?: in size)? to)(?: is| appears)?{_ABOUT} {EXTENT}(?! left| right)"
+)
+# How much a finding has changed is not its size, though a heart that is slightly enlarged has a small one.
+DEGREE = (
+    rf"\b(?:\w+ly (?:{_CHANGED}|enlarging|bigger|\w\wcreasing|changed)(?<!increased)|(?:{_CHANGED})(?: in size)? \w+ly"
+    r"|\w+ly increased(?!(?: \w+){0,2} (?:markings|opaci|densit|air ?space|interstitial))"
+    r"|\w+ (?:interval )?(?:enlargement|growth|expansion|progression|reduction|regression|change(?!s)))\b"
+)
 # What parts the phrases of a sentence. After one that explains, a finding is where the one before it is.
 EXPLAINS = (
     r"represent\w*|reflect\w*|likely|probabl[ey]|possibl[ey]|consistent|compatible|suggest\w*|favor\w*|due|secondary"
@@ -363,6 +427,7 @@ GOES_ON = (
     r"|larger|prominent|pronounced|evident|may|could|be) )*"
     r"(?:(?:in|at|on|within|over\w*|involving|measur\w+|project\w+) "
     r"|(?:left|right) (?:\w+ ){0,3}(?:than|left|right) | ?$)"
+    rf"|(?:is |are )?(?:previously|formerly|was|now|currently){_ABOUT} {EXTENT}(?! left| right)"
 )
 LEADS_ON = (
     rf"(?<!on the )\b(?:left|right|upper|mid|middle|lower|sided|apical|\w*hilar|\w*bas(?:al|ilar)|bilateral\w*|\d+\w\w"
@@ -370,13 +435,33 @@ LEADS_ON = (
     r"|^(?:(?!(?:of|in|on|at|over) )\w+ ){1,6}(?:lobes?|lungs?|zones?|bases?|apex|lingula) $"
     r"|^(?:the )?(?:left|right) \d"
 )
-# The first number of "2 x 3 cm" and then the second, each with its unit. "2 cm above the hilum" is no size.
-MEASURE = (
-    r"(?<![\d.])(\d*\.?\d+)(?=(?: ?(?:[x\N{MULTIPLICATION SIGN}]|by) ?[\d.]+){0,2}[ -]?([cm])m\b(?! (?:ab|bel|from)))"
+# The first number of "2 x 3 cm" and then the second, each with its unit.
+MEASURE = r"(?<![\d.])(\d*\.?\d+)(?=(?: ?(?:[x\N{MULTIPLICATION SIGN}]|by) ?[\d.]+){0,2}[ -]?([cm])m\b)"
+
+# A field under a finding, matched with its marks: it has one of these names, or nothing but places, sizes and answers.
+_NAME = r"(?:side|laterality|location|site|position|zone|lobe|distribution|size|severity|amount|volume|extent|grade)s?"
+_PLACE = r"left|right|both|bilateral|upper|mid|middle|lower|apex|apical|bases?|basal|basilar|lobes?|zones?|sided?|lung"
+_VALUE = (
+    rf"{_PLACE}|{EXTENT}|yes|y|n|present|none|no|not|seen|absent|negative|resolved|possible|clear|normal|on|in|at|the"
+)
+OTHER_FIELD = (
+    r"(?:(?:interval )?change|trend|type|character|appearance|pattern|shape|margins?|number|age|acuity|loculat\w+"
+    r"|tension|displace\w+|calcifi\w+|cavitat\w+|(?:prior|previous)(?: size)?):"
+)
+STATUS_FIELD = r"(?:present|presence|status|seen)[:?]"
+FIELD = (
+    rf"(?:{_NAME}[:-]|{OTHER_FIELD}|{STATUS_FIELD}|(?:(?:{_PLACE}) )*(?:{_PLACE})[:-](?:{_VALUE})\b)"
+    rf"|(?:(?:{_VALUE}|{_NAME})[ :-])*(?:{_VALUE})(?=,| ?$)"
 )
 
 # What compares with an earlier study. "Prior surgery", "degenerative change" and "no prior study" do not.
 # Exports carry this pattern, so it must be valid in JavaScript too.
+_STUDY = r"(?:study|studies|exam\w*|films?|radiographs?|x-?rays?|cxr|imag\w+|ct|scans?)"
+_DATE = (
+    r"(?:yesterday|earlier|admission|this morning|last (?:night|week|month|year)|xxxx|_+|\d+\w*|may \d+"
+    r"|(?:jan|febr?)(?:uary)?|mar(?:ch)?|apr(?:il)?|june?|july?|aug(?:ust)?|(?:sept?|nov|dec)(?:ember)?|oct(?:ober)?"
+    r"|\w+ (?:hour|day|week|month|year)s? (?:ago|earlier|before|prior))"
+)
 COMPARES = (
     r"\b(?:unchanged|again|interim|interval(?! (?:follow|ct|imaging))|redemonstrat\w+|re-demonstrat\w+|no longer"
     r"|(?<!dynamically )(?<!clinically )stable(?! fixation| fusion)|persist(?:s|ed|ing|ent|ently|ence)"
@@ -391,7 +476,9 @@ COMPARES = (
     r"|(?:than|seen|present|noted) previously"
     r"|(?:from|to|with|on|since|than|in) (?:the )?(?:priors?|previous|comparison)(?= ?[.,;]| ?$| xxxx)"
     r"|(?<!no )(?<!without )(?<!of )(?:prior|previous|comparison|earlier|preceding|last)(?: chest| outside)?"
-    r" (?:study|studies|exam\w*|films?|radiographs?|x-?rays?|cxr|imag\w+|ct|scans?)|comparison (?:is|was) made"
-    r"|(?:since|compared (?:to|with)) (?:the )?(?:yesterday|xxxx|_+|\d+))\b"
+    rf" {_STUDY}|comparison (?:is |was )?made|disappear(?:ed|ance)|vanished|(?:has|have|is|are) gone|formerly"
+    rf"|previously (?:measur\w+|small|moderate|large|\d+\w*)|{_STUDY} (?:dated|(?:of|from) (?:the )?{_DATE})"
+    r"|(?:since|(?:compared|(?<!recommend )(?<!suggest )(?<!no )(?<!for )comparison|relative) (?:to|with|against))"
+    rf" (?:(?:the |that of |those of )?{_DATE}|(?:(?!left|right|lateral|frontal|this)[\w'/-]+ ){{0,4}}{_STUDY}))\b"
     r"(?![^.]{0,50}\b(?:helpful|recommended|advised|if available|unavailable|not available)\b)"
 )
