@@ -19,9 +19,13 @@ FIVE = [
 
 def positives(labels: np.ndarray, uncertain: str = "negative") -> np.ndarray:
     """A labeler's statuses as booleans. `uncertain` counts as `negative` (the paper) or `positive` (f1chexbert)."""
+    return np.isin(labels, counted_statuses(uncertain))
+
+
+def counted_statuses(uncertain: str) -> tuple[int, ...]:
     if uncertain not in ("negative", "positive"):
         raise UserError(f"uncertain findings count as negative or positive, not {uncertain!r}")
-    return np.isin(labels, [POSITIVE, UNCERTAIN] if uncertain == "positive" else [POSITIVE])
+    return (POSITIVE, UNCERTAIN) if uncertain == "positive" else (POSITIVE,)
 
 
 def example_scores(predicted: np.ndarray, true: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,4 +1,7 @@
-"""Whether a draft gives its findings the side, zone and size that its reference does. Only stated findings count."""
+"""Whether a draft gives its findings the side, zone and size that its reference does.
+
+Only stated findings count, and with `uncertain="positive"` hedged ones too.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,23 +10,24 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rrg.core.observations import NO_FINDING, POSITIVE
-from rrg.metrics.clinical import share
+from rrg.core.observations import NO_FINDING
+from rrg.metrics.clinical import counted_statuses, share
 from rrg.reading.facts import facts
 
-# A value's index is its code in `places`.
+# A value's index is its code, as in `places`.
 SIDES = ("", "right", "left", "both")
 ZONES = ("", "upper", "middle", "lower")
+SIZES = ("", "small", "moderate", "large")
 
 _OPPOSITE = {"left": "right", "right": "left"}
 
 
-def detail_counts(made: str, true: str) -> tuple[int, int, int]:
+def detail_counts(made: str, true: str, uncertain: str = "negative") -> tuple[int, int, int]:
     """The items that a draft shares with its reference, those of the draft, and those of the reference.
 
     So that hedging never pays, the zones or sizes that a draft gives one observation count only if all are true.
     """
-    ours, theirs = _items(made), _items(true)
+    ours, theirs = _items(made, uncertain), _items(true, uncertain)
     hits = sum(len(values) for key, values in ours.items() if values <= theirs.get(key, set()))
     return hits, sum(map(len, ours.values())), sum(map(len, theirs.values()))
 
@@ -34,9 +38,11 @@ def detail_f1(counts: ArrayLike) -> np.ndarray:
     return 2 * hits / np.where(in_made + in_true > 0, in_made + in_true, 1)
 
 
-def side_scores(drafts: Sequence[str], references: Sequence[str]) -> dict[str, float | None]:
+def side_scores(
+    drafts: Sequence[str], references: Sequence[str], uncertain: str = "negative"
+) -> dict[str, float | None]:
     """What the drafts make of the references' one-sided findings, as shares. A missed finding has no side."""
-    pairs = [pair for texts in zip(drafts, references, strict=True) for pair in _one_sided(*texts)]
+    pairs = [pair for texts in zip(drafts, references, strict=True) for pair in _one_sided(*texts, uncertain)]
     given, true = np.array(pairs, dtype=str).reshape(-1, 2).T
     return {
         "one_sided": len(pairs),
@@ -44,19 +50,19 @@ def side_scores(drafts: Sequence[str], references: Sequence[str]) -> dict[str, f
         "opposite_side": share(np.isin(given, list(_OPPOSITE)) & (given != true)),
         "both_sides": share(given == "both"),
         "no_side": share(given == ""),
-        "names_side": share(np.array([bool(_sides(draft)) for draft in drafts])),
+        "names_side": share(np.array([bool(_sides(draft, uncertain)) for draft in drafts])),
     }
 
 
-def opposite_sides(made: str, true: str) -> int:
+def opposite_sides(made: str, true: str, uncertain: str = "negative") -> int:
     """How many one-sided findings of the reference a draft puts on the other side alone."""
-    return sum(given == _OPPOSITE[side] for given, side in _one_sided(made, true))
+    return sum(given == _OPPOSITE[side] for given, side in _one_sided(made, true, uncertain))
 
 
-def places(text: str) -> np.ndarray:
+def places(text: str, uncertain: str = "negative") -> np.ndarray:
     """The codes of each stated observation's side and zone, int8 [13, 2]. Several zones count as none."""
     codes = np.zeros((NO_FINDING, 2), np.int8)
-    for (observation, kind), values in _items(text).items():
+    for (observation, kind), values in _items(text, uncertain).items():
         if kind == "side":
             codes[observation, 0] = SIDES.index(min(values))
         elif kind == "zone" and len(values) == 1:
@@ -65,21 +71,22 @@ def places(text: str) -> np.ndarray:
 
 
 @lru_cache(maxsize=2**12)
-def _items(text: str) -> dict[tuple[int, str], set[str]]:
+def _items(text: str, uncertain: str) -> dict[tuple[int, str], set[str]]:
     """The values of each observation's kinds of detail. Left and right together are the one side `both`."""
-    items = defaultdict(set)
+    items, counted = defaultdict(set), counted_statuses(uncertain)
     for fact in facts(text):
         for kind, value in {"observation": "stated", "side": fact.side, "zone": fact.zone, "size": fact.size}.items():
-            if value and fact.status == POSITIVE:
+            if value and fact.status in counted:
                 items[fact.observation, kind].add(value)
     return {key: {"both"} if key[1] == "side" and len(values) > 1 else values for key, values in items.items()}
 
 
-def _sides(text: str) -> dict[int, str]:
-    return {observation: min(values) for (observation, kind), values in _items(text).items() if kind == "side"}
+def _sides(text: str, uncertain: str) -> dict[int, str]:
+    items = _items(text, uncertain).items()
+    return {observation: min(values) for (observation, kind), values in items if kind == "side"}
 
 
-def _one_sided(made: str, true: str) -> list[tuple[str, str]]:
+def _one_sided(made: str, true: str, uncertain: str) -> list[tuple[str, str]]:
     """The side given and the true side, for each one-sided finding of the reference."""
-    given = _sides(made)
-    return [(given.get(observation, ""), side) for observation, side in _sides(true).items() if side != "both"]
+    given, sides = _sides(made, uncertain), _sides(true, uncertain)
+    return [(given.get(observation, ""), side) for observation, side in sides.items() if side != "both"]

@@ -45,3 +45,15 @@ def test_places_are_codes_of_stated_findings():
     assert (codes.dtype, codes.shape) == (np.int8, (13, 2))
     placed = {OBSERVATIONS[index]: row for index, row in enumerate(codes.tolist()) if any(row)}
     assert placed == {"Lung Lesion": [1, 1], "Lung Opacity": [2, 0], "Atelectasis": [3, 3]}
+
+
+def test_a_hedged_finding_counts_in_both_texts_if_asked():
+    hedged, plain = "Possible small left effusion. No edema.", "Left effusion."
+    assert detail_counts(hedged, plain) == (0, 0, 2)
+    assert detail_counts(hedged, plain, "positive") == (2, 3, 2)
+    assert detail_counts(plain, hedged, "positive") == (2, 2, 3)
+    assert side_scores([hedged], [hedged])["one_sided"] == 0
+    assert side_scores([hedged], [hedged], "positive")["true_side"] == 1
+    assert [opposite_sides("Right effusion.", hedged, how) for how in ("negative", "positive")] == [0, 1]
+    assert not places(hedged).any()
+    assert places(hedged, "positive")[OBSERVATIONS.index("Pleural Effusion")].tolist() == [2, 0]
