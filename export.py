@@ -1,11 +1,12 @@
 """Export a trained model to ONNX, and refuse to leave one that differs from PyTorch.
 
-    python export.py --run runs/mimic --findings
+    python export.py --run runs/mimic
     python export.py --run runs/mimic --out model-int8 --precision int8
 
 docs/export.md is the contract of what is written.
 """
 
+import hashlib
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -18,26 +19,29 @@ import mpo
 from mpo import MPO
 from rrg.cli import PATH, Command, beam_option, section
 from rrg.core.errors import UserError, log
-from rrg.core.files import sha256, write_bytes
+from rrg.core.files import write_bytes, write_text
 from rrg.core.folders import atomic_folder
-from rrg.core.observations import NO_FINDING, OBSERVATIONS
+from rrg.core.phrasebook import FINDINGS, Phrase
 from rrg.core.preference import uniform
 from rrg.core.search import Stepper, beam_search
 from rrg.data import synthetic
 from rrg.data.loader import Loader, pixel_reader
 from rrg.data.naming import Naming, naming_options
 from rrg.data.runs import load_run_dataset
+from rrg.data.tables import read_text
+from rrg.evaluation.checkpoint import describe
 from rrg.exporting.assembly import joined, with_search
 from rrg.exporting.card import model_card, scores_of, terms
 from rrg.exporting.checks import check_int8
 from rrg.exporting.folder import complete, made_up_indications
 from rrg.exporting.precision import to_fp16, to_int8
 from rrg.exporting.preprocess_graph import preprocess_graph
-from rrg.exporting.tracing import Parts, head, trace_parts
+from rrg.exporting.tracing import Parts, trace_parts
 from rrg.reading import phrases
+from rrg.reading.phrasebook import printed, signed_off
 from rrg.reading.text import readable
 from rrg.runtime import exported, runner
-from rrg.runtime.exported import FINDINGS_OUTPUTS, Description
+from rrg.runtime.exported import SEEN, Description
 from rrg.training.run_folder import find_checkpoint
 
 # The largest difference from PyTorch. int8 is judged on validation studies instead.
@@ -46,14 +50,16 @@ TOLERANCES = {
     "a finding or the unfamiliarity": {"fp32": 2e-3, "fp16": 0.02},
 }
 CALIBRATION_STUDIES, VALIDATION_STUDIES = 64, 500
+TOLD = ("dataset", "stage", "recipe", "labeler", "backbone", "cleaning", "checkpoint_sha256", "sections", "max_length")
 
 
 @click.command(cls=Command)
 @section("The export")
 @click.option("--run", type=PATH, required=True, help="A run folder, a stage's folder or a checkpoint.")
 @click.option("--out", type=PATH, default="model", help="The folder to write. An earlier export there is replaced.")
-@click.option("--findings", is_flag=True, help="The graphs also give the findings' probabilities and unfamiliarity.")
-@click.option("--maps", is_flag=True, help="With --findings: each finding's map too, from which drafts get regions.")
+@click.option("--phrasebook", type=PATH, help="An export's phrasebook.txt, less the sentences that are struck from it.")
+@click.option("--findings", is_flag=True, help="Refuse a model that has no findings head. One that has it exports it.")
+@click.option("--maps", is_flag=True, help="The same for the findings' maps.")
 @click.option(
     "--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", help="fp16 for GPUs, int8 for CPUs."
 )
@@ -65,6 +71,7 @@ CALIBRATION_STUDIES, VALIDATION_STUDIES = 64, 500
 def main(
     run: Path,
     out: Path,
+    phrasebook: Path | None,
     findings: bool,
     maps: bool,
     precision: str,
@@ -75,9 +82,12 @@ def main(
 ) -> None:
     """Write the encoder, the decoder step, and one self-contained graph with a search of width --beam."""
     checkpoint = find_checkpoint(run)
-    model = MPO.load(checkpoint)
+    model = with_sentences(MPO.load(checkpoint), phrasebook)
     model.bar_placeholders()
-    description = describe(model, checkpoint, precision, beam, findings, maps)
+    description = describe_export(model, checkpoint, precision, beam, is_signed_off=bool(phrasebook))
+    if (findings and not description.observations) or (maps and not description.maps):
+        lacking = "maps" if description.observations else "findings head"
+        raise UserError(f"{checkpoint} has no {lacking}; leave the flag out, or train again with the default recipe")
     exported.check_replaceable(out, description.synthetic)
     if precision == "int8":
         calibration, validation = real_images(model, checkpoint, data, naming)
@@ -95,67 +105,73 @@ def main(
             exact, graphs = graphs, write_graphs(folder, to_int8(parts, calibration), description)
             checks |= check_int8(exact, graphs, validation, description, allow_loss)
         write_bytes(folder / exported.PREPROCESS, preprocess_graph(description.preprocessing).SerializeToString())
+        if model.phrasebook:
+            write_text(folder / exported.PHRASEBOOK, "".join(f"{printed(one)}\n" for one in model.config.phrasebook))
         listed = [f"- {name}: {value:.4g}" for name, value in checks.items()]
         complete(folder, graphs, description, model_card(description, scores_of(checkpoint, description), listed))
     log.info("\n".join(listed))
     log.info("wrote %s to %s", description.id, out)
 
 
-def describe(
-    model: MPO, checkpoint: Path, precision: str, beam: int, findings: bool = False, maps: bool = False
+def with_sentences(model: MPO, listed: Path | None) -> MPO:
+    """The model with just those sentences that its head can call for, and that are `listed`."""
+    if not model.phrasebook:
+        if listed:
+            raise UserError("this model has no phrasebook; train it with the default recipe, or leave out --phrasebook")
+        return model
+    gives = (model.findings.detail_slope[..., 0] != 0).numpy()
+
+    def is_reachable(one: Phrase) -> bool:
+        return not one.states or all(gives[FINDINGS.index(one.states)] >= np.array(one.details, bool))
+
+    book = (
+        signed_off(model.config.phrasebook, read_text(listed).splitlines(), listed)
+        if listed
+        else model.config.phrasebook
+    )
+    fewer = model.altered(with_head=True, phrasebook=tuple(filter(is_reachable, book)))
+    fewer.load_state_dict(model.state_dict())
+    return fewer.eval()
+
+
+def describe_export(
+    model: MPO, checkpoint: Path, precision: str, beam: int, is_signed_off: bool = False
 ) -> Description:
-    config, origin = model.config, model.origin
+    """An export travels, so it tells only some of the settings."""
+    own, origin = describe(model, checkpoint, beam), model.origin
     if "settings" not in origin:
         raise UserError(f"{checkpoint} does not say how it was trained; export a checkpoint of train.py")
     if beam > len(model.vocabulary):
         raise UserError(f"--beam {beam} is more than the model's {len(model.vocabulary)} tokens; use a smaller one")
-    if findings and not (config.findings and config.familiarity):
-        lack = "has no measure of familiarity" if config.findings else "has no findings head"
-        raise UserError(f"{checkpoint} {lack}; export without --findings, or train again with the default recipe")
-    if maps and not findings:
-        raise UserError("--maps adds to --findings; give both")
-    if maps and not config.maps:
-        raise UserError(f"the findings head of {checkpoint} has no maps; export without --maps, or train it again")
-    training = {name: origin["settings"][name] for name in ("dataset", "stage", "recipe", "labeler", "backbone")}
-    training |= {name: origin[name] for name in ("weights", "layout", "studies")}
-    training |= {"backbone": Path(training["backbone"]).name, "cleaning": config.cleaning}
-    training["checkpoint_sha256"] = digest = sha256(checkpoint)
-    training |= {"sections": origin["settings"]["sections"], "terms": terms(origin)}
-    description = Description(
-        id=f"mpo-{training['dataset']}-{training['stage']}-{digest[:8]}-{precision}",
-        precision=precision,
-        objectives=config.objectives,
-        views=config.views,
-        preprocessing=config.preprocessing,
-        max_length=config.max_length,
-        beam=beam,
-        synthetic=origin["layout"] == "synthetic",
-        training=training,
-        vocabulary=config.vocabulary,
-        spelling=tuple(readable(["X", token]).removeprefix("X") for token in config.vocabulary),
-        prior_study=phrases.COMPARES,
-        indication=config.indication,
-    )
-    if not findings:
-        return description
-    observations = OBSERVATIONS[:NO_FINDING]
-    names = ["|".join(filter(None, [phrases.FINDINGS[name], phrases.PARTS.get(name)])) for name in observations]
+    training = {name: own.training[name] for name in TOLD} | {
+        name: origin[name] for name in ("weights", "layout", "studies")
+    }
+    training |= {
+        "backbone": Path(training["backbone"]).name,
+        "terms": terms(origin),
+        "urgent": origin.get("urgent", {}),
+    }
+    name = f"mpo-{training['dataset']}-{training['stage']}-{training['checkpoint_sha256'][:8]}-{precision}"
+    if is_signed_off:
+        training["phrasebook_sha256"] = hashlib.sha256(repr(model.config.phrasebook).encode()).hexdigest()
+        name += f"-{training['phrasebook_sha256'][:8]}"
+    patterns = ("|".join(filter(None, [phrases.FINDINGS[one], phrases.PARTS.get(one)])) for one in own.observations)
     return replace(
-        description,
-        observations=observations,
-        unfamiliarity_limit=1.0,
-        thresholds=model.findings.thresholds.T.tolist(),
-        doubts=model.findings.doubts.T.tolist() if config.maps else (),
-        ceiling=model.findings.ceiling.tolist(),
-        maps=maps,
-        phrases=tuple(names) if maps else (),
+        own,
+        id=name,
+        precision=precision,
+        training=training,
+        spelling=tuple(readable(["X", token]).removeprefix("X") for token in own.vocabulary),
+        prior_study=phrases.COMPARES,
+        phrases=tuple(patterns) if own.maps else (),
     )
 
 
 def write_graphs(folder: Path, parts: Parts, description: Description) -> runner.Runner:
-    outputs = [port.name for port in parts.encoder.graph.output]
-    outputs += FINDINGS_OUTPUTS if description.observations else ()
-    outputs += ["maps"] if description.maps else []
+    given = [port.name for part in (parts.encoder, parts.head) if part for port in part.graph.output]
+    outputs = [port.name for port in parts.decoder.graph.input if port.name in given] + [
+        one for one in SEEN if one in given
+    ]
     encoder = joined([part for part in (parts.backbone, parts.head, parts.encoder) if part], outputs)
     write_bytes(folder / exported.ENCODER, encoder.SerializeToString())
     write_bytes(folder / exported.DECODER, parts.decoder.SerializeToString())
@@ -197,14 +213,17 @@ def check_against_pytorch(model: MPO, graphs: runner.Runner, precision: str, bea
     searches = []
     for studies, weights in ((1, np.array([uniform(objectives)])), (3, np.eye(objectives))):
         theirs = runner.Stepper(graphs, pixels[:studies].numpy(), weights, indications[:studies].numpy())
-        both = Lockstep(mpo.Stepper(model, pixels[:studies], weights.tolist(), indications[:studies]), theirs)
-        beam_search(both, studies, len(weights), beam, config.max_length)
+        ours = mpo.Stepper(model, pixels[:studies], weights.tolist(), indications[:studies])
+        if model.phrasebook and precision != "fp32":  # rounding may tip a call, which the probabilities' check bounds
+            ours.memory = ours.memory._replace(brief=torch.tensor(theirs.memory["brief"].numpy()))
+        both = Lockstep(ours, theirs)
+        beam_search(both, studies, len(weights), beam, model.longest)
         searches.append(both.difference)
     differences = {"a log-probability": float(np.max(searches))}
-    if theirs.findings:
-        seen, gaps = head(model, model.features(pixels), torch.ones(3, 1, objectives)), []
-        for name, array in zip(runner.SEEN, theirs.findings, strict=False):
-            pair = torch.stack([seen[name], torch.tensor(array)])
+    if theirs.seen:
+        seen, gaps = model.see(model.features(pixels), torch.ones(3, 1, objectives), indications), []
+        for name in theirs.seen.keys() - {"calls"}:
+            pair = torch.stack([seen[name], torch.tensor(theirs.seen[name])])
             expected, found = pair.sigmoid() if name == "maps" else pair
             gaps.append(((found - expected).abs() / expected.clamp(min=1)).max())
         differences["a finding or the unfamiliarity"] = torch.stack(gaps).max().item()

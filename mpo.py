@@ -1,21 +1,23 @@
-"""The MPO model (Xiao et al., AAAI 2025): visual extractor, encoder, preference fusion, decoder and checkpoint.
+"""The MPO model (Xiao et al., AAAI 2025), with a findings head and a phrasebook that keep its drafts sound.
 
     model = MPO.load("runs/iu/rl/best.safetensors")
     hypotheses = model.generate(pixels, preferences=[(1, 0), (0.5, 0.5)])
 
-The model comes first, then its backbones, then its checkpoint. To lift it out, copy this file with rrg/__init__.py and
-rrg/core, which need only NumPy.
+In order: the paper's model, which writes; the head, which says what may be said; the phrasebook, which says how; the
+whole; its backbones; its checkpoint. To lift it out, copy this file with rrg/__init__.py and rrg/core, which need only
+NumPy.
 
 Shapes: B images, V views, S patches, P preferences an image, M objectives, R decoder rows, T tokens, D width,
-H heads, L decoder layers. Rows are ordered by image, then preference, then beam or sample.
+H heads, L decoder layers, K findings, N sentences. Rows are ordered by image, then preference, then beam or sample.
 """
 
 import inspect
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -29,13 +31,16 @@ from torch import Tensor, nn
 from rrg.core.errors import UserError, first_line, quiet_transformers
 from rrg.core.files import check_format, with_tuples, write_bytes
 from rrg.core.limits import MAX_BEAM
-from rrg.core.observations import NO_FINDING, SENSITIVE
+from rrg.core.observations import LIKELY, NO_FINDING, POSSIBLE, UNDECIDED
+from rrg.core.phrasebook import FINDINGS, FURTHER, Details, Phrase
 from rrg.core.preference import Preference, parse_all
 from rrg.core.preprocessing import Preprocessing
 from rrg.core.search import Hypothesis, beam_search
-from rrg.core.vocabulary import END, Vocabulary, indication_ids, is_clinical
+from rrg.core.vocabulary import END, SEPARATOR, Vocabulary, indication_ids, is_clinical
 
-BARRED = -1e4  # added to a logit that may not be chosen; finite in fp16
+BARRED = -1e4  # the logit of what may not be chosen; finite in fp16
+NEVER = 1e3  # log-odds that no finding reaches
+PREFERENCE_GAIN = 20.0  # under Adam, Eq. 4's Linear(p) learns this much faster than the rest
 
 # A torchvision ResNet's name, the arguments of timm.create_model, or the config of a transformers encoder.
 Architecture = str | dict[str, Any]
@@ -44,7 +49,7 @@ Architecture = str | dict[str, Any]
 @dataclass(frozen=True)
 class Config:
     vocabulary: tuple[str, ...]
-    objectives: tuple[str, ...] = ("bleu1", "f1")
+    objectives: tuple[str, ...] = ("bleu1", "detail_f1")
     cleaning: str = "clinical"  # see rrg.reading.text.tokenize
     max_length: int = 60
     preprocessing: Preprocessing = Preprocessing()
@@ -58,29 +63,13 @@ class Config:
     patch_dropout: float = 0.5
     fusion: str = "pvf"
     alpha: float = 3.0
-    modulation: bool = False  # beyond the paper: the preference scales and shifts each decoder layer's input
-    findings: bool = False  # beyond the paper: the decoder is prompted with predicted findings
-    threshold: float = 0.2  # the probability from which a clinical corner prompts a finding, until one is fitted
-    prompt_sharpness: float = 50.0  # a steep sigmoid in place of a step, so that rounding cannot flip a prompt
-    prompt_gain: float = 4.0  # with less, beam search passes over the prompt and writes the commonest report
-    modulation_gain: float = 20.0  # under Adam, the factor by which the modulation learns faster than the rest
-    fusion_gain: float | None = 20.0  # the same for Eq. 4's Linear(p); None leaves p as it is, and uncentred
     backbone_depth: int = 0  # the stages or blocks that are kept; 0 is all
     patch_grid: int = 0  # the side of the grid to which a view's patches are pooled; 0 keeps them all
-    prefix_tokens: bool = False  # a ViT's class and register tokens count as patches
-    head_grid: int | None = 3  # the findings head reads a grid of this side, or the mean of all patches
-    familiarity: bool = False  # beyond the paper: the model can tell an image that is unlike its training images
-    indication: int = 0  # beyond the paper: how many words of the reason for the examination it reads
-    maps: bool = False  # the findings head also gives a map of each finding, and its prompt says where that is
-    sure_odds: tuple[float, float] = (1.5, 2.5)  # a side, and a zone, is prompted if this much likelier than the next
+    indication: int = 0  # how many words of the reason for the examination it reads
+    phrasebook: tuple[Phrase, ...] = ()  # without one it has no findings head, and writes freely as in the paper
 
 
-class Condition(NamedTuple):
-    """What the preference and the prompt do to each decoder layer. Each part is [B*P, L, D]."""
-
-    value_bias: Tensor  # added to what cross-attention reads
-    scale: Tensor  # of the layer's input
-    shift: Tensor  # of the layer's input
+# ---- The paper's model ----
 
 
 class Memory(NamedTuple):
@@ -88,15 +77,16 @@ class Memory(NamedTuple):
 
     keys: list[Tensor]  # L x [B, H, S, D/H], or [B*P, ...] for the fusions that cannot share them
     values: list[Tensor]  # the same
-    condition: Condition
+    condition: Tensor  # [B*P, L, 1, D]: what the preference adds to each layer's values
+    brief: Tensor | None = None  # [B*P, N]: what each sentence costs, given what the head sees
+
+    def map(self, change: Any) -> "Memory":
+        brief = None if self.brief is None else change(self.brief)
+        return Memory([*map(change, self.keys)], [*map(change, self.values)], change(self.condition), brief)
 
     def select(self, rows: Tensor, total: int) -> "Memory":
         """The memory of some of `total` decoder rows, each with a copy of its own."""
-
-        def own(tensor: Tensor) -> Tensor:
-            return tensor.index_select(0, rows // (total // len(tensor)))
-
-        return Memory([*map(own, self.keys)], [*map(own, self.values)], Condition(*map(own, self.condition)))
+        return self.map(lambda tensor: tensor.index_select(0, rows // (total // len(tensor))))
 
 
 class Cache:
@@ -113,18 +103,20 @@ class Cache:
 
 
 class ReservedCache(Cache):
-    """Fills memory that was set aside for a whole report, which spares the sampler a copy at every token."""
+    """Sets memory aside for several tokens at a time, which spares the sampler a copy at every one."""
 
-    def __init__(self, keys: Tensor, values: Tensor, length: int = 0) -> None:
-        self.all_keys, self.all_values = keys, values
-        super().__init__(keys[:, :, :length], values[:, :, :length])
+    def __init__(self, keys: Tensor, values: Tensor) -> None:
+        super().__init__(keys, values)
+        self.room = keys, values
 
     def select(self, rows: Tensor) -> "ReservedCache":
-        return ReservedCache(self.all_keys[rows], self.all_values[rows], self.keys.shape[2])
+        return ReservedCache(self.keys[rows], self.values[rows])
 
     def extend(self, keys: Tensor, values: Tensor) -> None:
         length = self.keys.shape[2] + 1
-        self.keys, self.values = self.all_keys[:, :, :length], self.all_values[:, :, :length]
+        if length > self.room[0].shape[2]:
+            self.room = F.pad(self.keys, (0, 0, 0, 16)), F.pad(self.values, (0, 0, 0, 16))
+        self.keys, self.values = (tensor[:, :, :length] for tensor in self.room)
         self.keys[:, :, -1:], self.values[:, :, -1:] = keys, values
 
 
@@ -136,7 +128,7 @@ class VisualExtractor(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.grid, self.prefix_tokens = config.patch_grid, config.prefix_tokens
+        self.grid, self.prefix_tokens = config.patch_grid, False
         size = config.preprocessing.size
         self.network, self.channels = build_backbone(config.backbone, size, config.backbone_depth)
         with torch.no_grad():
@@ -167,15 +159,11 @@ def pool(patches: Tensor, grid: int) -> Tensor:
     return patches.new_tensor(np.kron(along, along)) @ patches  # ONNX has no pooling with uneven windows
 
 
-def draw(logits: Tensor) -> Tensor:
+def draw(log_probs: Tensor) -> Tensor:
     """A token for each row, from one random number each. torch.multinomial takes one for each word."""
-    cumulative = logits.softmax(1).cumsum(1)
+    cumulative = log_probs.exp().cumsum(1)
     total = cumulative[:, -1:]
-    return torch.searchsorted(cumulative, torch.rand_like(total) * total)[:, 0]
-
-
-def centred(preference: Tensor) -> Tensor:
-    return preference - 1 / preference.shape[-1]
+    return torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)[:, 0]  # never one of no chance
 
 
 def sinusoids(length: int, width: int) -> Tensor:
@@ -257,33 +245,40 @@ class Encoder(nn.Module):
 
 
 class Fusion(nn.Module):
-    """Eq. 4 and 5 (PVF), and the alternatives of Table 6. Each starts as the identity, so it can join a trained model.
+    """Eq. 4 and 5 (PVF), and the alternatives of Table 6. Each starts as the identity, and only RL trains it.
 
     The fused features U are returned as patches [B or B*P, S, D] plus a shift [B, P, D] that all patches get.
     """
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.kind, self.alpha, self.gain = config.fusion, config.alpha, config.fusion_gain
+        self.kind, self.alpha = config.fusion, config.alpha
         if self.kind != "none":
             self.expand = nn.Linear(len(config.objectives), config.width)
-            nn.init.zeros_(self.expand.weight)
         if self.kind == "pvf":
             self.attention = Attention(config)
             _zero(self.attention.out)
         elif self.kind == "concat":
             self.merge = _zero(nn.Linear(2 * config.width, config.width))
             nn.init.eye_(self.merge.weight)
+            nn.init.zeros_(self.expand.weight)
         elif self.kind in ("add", "mul"):
             _zero(self.expand)
+
+    def inputs(self, encoded: Tensor, preference: Tensor) -> tuple[Tensor, Tensor]:
+        """PVF can only weigh the patches anew. So it reads how they differ, at unit scale, and not what they share."""
+        differences = encoded - encoded.mean(1, keepdim=True)
+        scale = (differences.square().mean((1, 2), keepdim=True) + 1e-4).rsqrt()
+        return differences * scale, PREFERENCE_GAIN * (preference - 1 / preference.shape[2])
 
     def forward(self, encoded: Tensor, preference: Tensor) -> tuple[Tensor, Tensor]:
         no_shift = encoded.new_zeros(*preference.shape[:2], encoded.shape[2])
         if self.kind == "none":
             return encoded, no_shift
-        expanded = self.expand(self.gain * centred(preference) if self.gain else preference)  # [B, P, D]
+        weighed, preference = self.inputs(encoded, preference)
+        expanded = self.expand(preference)  # [B, P, D]
         if self.kind == "pvf":  # the rows of Eq. 4's P are all the same, so one query gives all of H
-            return encoded, self.alpha * self.attention(expanded, *self.attention.project(encoded))
+            return encoded, self.alpha * self.attention(expanded, *self.attention.project(weighed))
         if self.kind == "add":
             return encoded, expanded
         patches, expanded = torch.broadcast_tensors(encoded[:, None], expanded[:, :, None])  # [B, P, S, D]
@@ -297,147 +292,173 @@ def _zero(layer: nn.Linear) -> nn.Linear:
     return layer
 
 
-def unfitted_thresholds(objectives: Sequence[str], threshold: float) -> Tensor:
-    """Each finding's threshold for each objective, as log-odds [13, M], where none was fitted."""
-    return torch.tensor([[threshold if name in SENSITIVE else 0.5 for name in objectives]] * NO_FINDING).logit()
+class DecoderLayer(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.self_norm, self.self_attention = nn.LayerNorm(config.width), Attention(config)
+        self.cross_norm, self.cross_attention = nn.LayerNorm(config.width), Attention(config)
+        self.feed_forward = feed_forward(config)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Tensor, cache: Cache | None) -> Tensor:
+        """x is [B*P, beams, T, D], and this layer's condition [B*P, 1, 1, D]."""
+        x = x + self.dropout(self.self_attention.causal(self.self_norm(x), cache))
+        # All the rows of an image go on the query axis, so its keys and values are never copied.
+        seen = attend(self.cross_attention.query(self.cross_norm(x)), keys, values) + condition
+        x = x + self.dropout(self.cross_attention.out(seen))
+        return x + self.dropout(self.feed_forward(x))
+
+
+class Decoder(nn.Module):
+    """Eq. 6: tokens [R, T] to the logits of the next ones [R, T, vocabulary]."""
+
+    positions: Tensor
+
+    def __init__(self, config: Config, longest: int) -> None:
+        super().__init__()
+        size = len(config.vocabulary) + 1
+        self.embed = nn.Embedding(size, config.width)
+        nn.init.normal_(self.embed.weight, std=config.width**-0.5)
+        self.register_buffer("positions", sinusoids(longest, config.width), persistent=False)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
+        self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
+
+    def embedded(self, tokens: Tensor) -> Tensor:
+        return self.embed(tokens) * self.embed.embedding_dim**0.5
+
+    def forward(self, tokens: Tensor, memory: Memory, caches: Sequence[Cache] = ()) -> Tensor:
+        """Whole reports at once; or one more token, which joins the `caches`."""
+        length = tokens.shape[1]
+        start = caches[0].keys.shape[2] if caches else 0
+        positions = self.positions.narrow(0, start, length)  # a lookup would cost an exported step five copies on a GPU
+        beams = tokens.reshape(memory.condition.shape[0], -1, length)  # those that share a condition
+        x = self.dropout(self.embedded(beams) + positions)
+        for i, layer in enumerate(self.layers):
+            x = layer(
+                x, memory.keys[i], memory.values[i], memory.condition[:, i : i + 1], caches[i] if caches else None
+            )
+        return self.out(self.norm(x).reshape(*tokens.shape, -1))
+
+
+# ---- The head: what may be said ----
+
+
+class Scores(NamedTuple):
+    """Before calibration."""
+
+    verdicts: Tensor  # [B, K, 2]: each map's soft maximum, and a look at the whole chest, which sees size and spread
+    details: Tensor  # [B, K, 3, 3]: of each side, zone and size, should the finding be there
+    maps: Tensor  # [B, K, side, side], of the first view
 
 
 def chest_areas(side: int) -> Tensor:
-    """The patient's right and left, and the upper, middle and lower zones, as the log of each patch's share [5, S]."""
+    """The patient's right and left, and the upper, middle and lower zones, as each patch's share [S, 5]."""
 
     def between(start: float, stop: float) -> Tensor:
         return (torch.arange(side + 1) / side).clamp(start, stop).diff()
 
     halves = [torch.outer(between(0, 1), between(*columns)) for columns in ((0, 0.5), (0.5, 1))]
     zones = [torch.outer(between(*rows), between(0, 1)) for rows in ((0, 0.35), (0.35, 0.55), (0.55, 1))]
-    return torch.stack(halves + zones).flatten(1).log().clamp(min=BARRED)
+    return torch.stack(halves + zones, dim=2).flatten(0, 1)
 
 
-class Findings(nn.Module):
-    """Beyond the paper: a map of each of the 13 abnormal observations, and from the maps a prompt for the decoder.
+class Head(nn.Module):
+    """A map, a probability and the details of each finding. rrg.training.fitting settles its buffers."""
 
-    The prompt has 8 rows of 13: state it; do not deny it; if stated, it is right, left or both; and it is upper,
-    middle or lower. How likely a finding must be for the first two is the preference's choice: each objective has its
-    thresholds, and the preference mixes their log-odds. Without `config.maps` there is the first row alone.
-    """
+    SURE = (1.5, 2.5, 2.5)  # a side, a zone or a size is given if it is this much likelier than the next
 
-    slope: Tensor  # [13]: with the offset, what calibrates each observation's score
-    offset: Tensor
-    thresholds: Tensor  # [13, M]: the log-odds from which it is stated
-    doubts: Tensor  # [13, M]: and from which it is not denied
-    ceiling: Tensor  # [13]: a site may lower this in an export, to state a finding sooner at every preference
-    place_slope: Tensor  # [13, 2, 1]: with their offset, what calibrates the scores of its side and its zone
-    place_offset: Tensor
     centre: Tensor  # [channels]: a frozen backbone's mean patch, without which the head learns slowly
+    slope: Tensor  # [K]: with the offset, what makes a score log-odds
+    offset: Tensor
+    detail_slope: Tensor  # [K, 3, 1]: the same for its details. At 0, that kind is never given
+    detail_offset: Tensor
+    thresholds: Tensor  # [K, M]: each objective's log-odds from which a finding is stated. The preference mixes them
+    doubts: Tensor  # the same, from which it is not denied
+    ceiling: Tensor  # [K]: a site may lower this in an export, to state a finding sooner at every preference
+    urgent: Tensor  # [K]: from here a study is to be read first, and the finding is never denied
+    parents: Tensor
     areas: Tensor
 
     def __init__(self, config: Config, channels: int, side: int) -> None:
         super().__init__()
-        self.config, self.side = config, side
-        self.grid = min(config.head_grid or 0, side)
-        self.head = _zero(nn.Linear((config.views * self.grid**2 or 1) * channels, NO_FINDING))
-        nn.init.constant_(self.head.bias, -2.0)  # findings are rare
-        self.embed = nn.Linear(NO_FINDING * (2 if config.maps else 1), config.layers * config.width)
-        self.register_buffer("slope", torch.ones(NO_FINDING))
-        self.register_buffer("offset", torch.zeros(NO_FINDING))
-        self.register_buffer("thresholds", unfitted_thresholds(config.objectives, config.threshold))
-        self.register_buffer("ceiling", torch.full((NO_FINDING,), 1e3), persistent=False)
-        if config.maps:
-            self.local = _zero(nn.Linear(channels, NO_FINDING))
-            nn.init.constant_(self.local.bias, -2.0)
-            self.register_buffer("centre", torch.zeros(channels))
-            self.which, self.where = (nn.Parameter(torch.randn(rows, config.width)) for rows in (NO_FINDING, 6))
-            self.position = nn.Parameter(torch.zeros(NO_FINDING, side, side))
-            self.usual_place = nn.Parameter(torch.zeros(NO_FINDING, 2, 3))
-            self.register_buffer("doubts", self.thresholds.clone())
-            self.register_buffer("place_slope", torch.zeros(NO_FINDING, 2, 1))
-            self.register_buffer("place_offset", torch.zeros(NO_FINDING, 2, 3))
-            self.register_buffer("areas", chest_areas(side), persistent=False)
+        count, self.views, self.side, self.grid = len(FINDINGS), config.views, side, min(3, side)
+        self.local = _zero(nn.Linear(channels, count))
+        self.whole = _zero(nn.Linear(config.views * self.grid**2 * channels, count))
+        self.extent = _zero(nn.Linear(channels, count))
+        for layer in (self.local, self.whole):
+            nn.init.constant_(layer.bias, -2.0)  # findings are rare
+        self.position = nn.Parameter(torch.zeros(count, side, side))
+        self.usual = nn.Parameter(torch.zeros(count, 3, 3))
+        self.words = nn.Parameter(torch.zeros(len(config.vocabulary) + 1, count)) if config.indication else None
+        shapes = {
+            "centre": [channels],
+            "offset": [count],
+            "detail_slope": [count, 3, 1],
+            "detail_offset": [count, 3, 3],
+        }
+        for name, shape in (shapes | dict.fromkeys(["thresholds", "doubts"], [count, len(config.objectives)])).items():
+            self.register_buffer(name, torch.zeros(shape))
+        self.register_buffer("slope", torch.ones(count))
+        self.register_buffer("urgent", torch.full((count,), NEVER))
+        self.register_buffer("ceiling", torch.full((count,), NEVER), persistent=False)
+        self.register_buffer("areas", chest_areas(side), persistent=False)
+        parents = torch.tensor([FINDINGS.index(FURTHER.get(name) or name) for name in FINDINGS])
+        self.register_buffer("parents", parents, persistent=False)
+
+    def settle(self, **fitted: Tensor) -> None:
+        for name, values in fitted.items():
+            self.get_buffer(name).copy_(values)
 
     def normalised(self, features: Tensor) -> Tensor:
         return F.layer_norm(features, features.shape[2:]) - self.centre
 
-    def cells(self, features: Tensor) -> Tensor:
-        """[B, V * grid * grid, channels]."""
-        return pool(features.unflatten(1, (self.config.views, -1)), self.grid).flatten(1, 2)
-
-    def patch_scores(self, features: Tensor) -> Tensor:
-        """[B, 13, V, side * side]. Where a finding usually lies is the same on both sides, so it cannot pick one."""
-        scores = self.local(self.normalised(features)).float().mT.unflatten(2, (self.config.views, -1))
-        return scores + (self.position + self.position.flip(2)).flatten(1)[:, None]
-
-    def maps(self, features: Tensor) -> Tensor:
-        """The first view's scores [B, 13, side, side]."""
-        return self.patch_scores(features)[:, :, 0].unflatten(2, (self.side, self.side))
-
-    def verdicts(self, features: Tensor) -> Tensor:
-        """[2, B, 13]: each map's soft maximum, and a look at the whole chest, which sees size and spread.
-
-        Each is trained alone, or the whole would leave the maps little to learn.
-        """
-        peaks = self.patch_scores(features).flatten(2).logsumexp(2) - math.log(self.config.views * self.side**2)
-        whole = self.cells(self.normalised(features)).flatten(1)
+    def forward(self, features: Tensor, indication: Tensor | None = None) -> Scores:
+        patches = self.normalised(features).unflatten(1, (self.views, -1))  # [B, V, side * side, channels]
+        # Where a finding usually lies is the same on both sides, so it cannot pick one.
+        maps = (
+            self.local(patches).float().permute(0, 3, 1, 2)
+            + (self.position + self.position.flip(2)).flatten(1)[:, None]
+        )
+        peaks = maps.flatten(2).logsumexp(2) - math.log(self.views * self.side**2)
         # Scaled down, or under Adam a wide backbone's scores would jump at each step.
-        return torch.stack([peaks, self.head(whole * 12 * self.head.in_features**-0.5).float()])
+        whole = self.whole(pool(patches, self.grid).flatten(1) * 12 * self.whole.in_features**-0.5).float()
+        verdicts = torch.stack([peaks, whole], dim=2)
+        if self.words is not None and indication is not None:
+            verdicts = verdicts + (self.words[indication] * (indication != END)[..., None]).sum(1)[..., None]
 
-    def scores(self, features: Tensor) -> Tensor:
-        """[B, 13]."""
-        if self.config.maps:
-            return self.verdicts(features).mean(0)
-        if not self.grid:
-            return self.head(F.layer_norm(features.mean(1), features.shape[2:]))
-        cells = self.cells(features)
-        return self.head(cells.flatten(1) / cells.shape[1])
+        first = maps[:, :, 0]
+        shares = (first.softmax(2)[..., None] * self.areas).sum(2)
+        right, left, *zones = ((shares + 1e-9).log() + first.logsumexp(2, keepdim=True)).unbind(2)
+        extent = self.extent(patches[:, 0].mean(1)).float()
+        # The odds of both sides are the product of each one's.
+        details = torch.stack([right, left, right + left, *zones, -extent, 0 * extent, extent], dim=2)
+        return Scores(verdicts, details.unflatten(2, (3, 3)) + self.usual, first.unflatten(2, (self.side, self.side)))
 
-    def place_scores(self, features: Tensor) -> Tensor:
-        """[B, 13, 2, 3]: where a finding is, if it is there. The odds of both sides are the product of each one's."""
-        pooled = (self.patch_scores(features)[:, :, :1] + self.areas).logsumexp(3)
-        right, left, *zones = pooled.unbind(2)
-        return torch.stack([right, left, right + left, *zones], dim=2).unflatten(2, (2, 3)) + self.usual_place
+    def log_odds(self, scores: Scores) -> Tensor:
+        """[B, K]. A pacemaker is never likelier than a support device."""
+        log_odds = self.slope * scores.verdicts.mean(2) + self.offset
+        return log_odds.minimum(log_odds[:, self.parents])
 
-    def logits(self, features: Tensor) -> Tensor:
-        return self.slope * self.scores(features) + self.offset
+    def calls(self, log_odds: Tensor, preference: Tensor) -> Tensor:
+        """[B, P, K], each UNLIKELY, UNDECIDED, POSSIBLE or LIKELY."""
+        thresholds, doubts = ((preference[:, :, None] * edge).sum(3) for edge in (self.thresholds, self.doubts))
+        possible = thresholds.minimum(self.ceiling).clamp(max=0)
+        undecided = doubts.minimum(self.urgent).minimum(possible)
+        return sum(
+            ((log_odds[:, None] >= edge).long() for edge in (undecided, possible)), (log_odds[:, None] >= 0).long()
+        )
 
-    def probabilities(self, features: Tensor) -> Tensor:
-        return self.logits(features).sigmoid()
-
-    def sure_places(self, features: Tensor) -> Tensor:
-        """[B, 13, 2, 3]: near 1 for a side or zone that is likely enough to be named, else near 0."""
-        scores = self.place_slope * self.place_scores(features) + self.place_offset
-        lead = scores - torch.maximum(scores[..., [1, 2, 0]], scores[..., [2, 0, 1]])
-        return self.passes(lead - lead.new_tensor(self.config.sure_odds).log()[:, None])
-
-    def places(self, features: Tensor) -> Tensor:
-        """Those as codes [B, 13, 2]: 0 for none, else 1 to 3 in the prompt's order."""
-        return ((self.sure_places(features) > 0.5) * torch.arange(1, 4, device=features.device)).sum(3)
-
-    def passes(self, margins: Tensor) -> Tensor:
-        return (self.config.prompt_sharpness * margins.detach()).sigmoid()
-
-    def likely(self, features: Tensor, preference: Tensor) -> Tensor:
-        """The prompt [B, P, 8 * 13], each value near 0 or 1."""
-        logits = self.logits(features)[:, None]
-        stated = self.passes(logits - torch.minimum((preference[:, :, None] * self.thresholds).sum(3), self.ceiling))
-        if not self.config.maps:
-            return stated
-        undenied = (1 - stated) * self.passes(logits - (preference[:, :, None] * self.doubts).sum(3))
-        placed = self.sure_places(features).flatten(2).mT.flatten(1)[:, None].expand(-1, preference.shape[1], -1)
-        return torch.cat([stated, undenied, placed], dim=2)
-
-    def forward(self, prompt: Tensor) -> Tensor:
-        """What to state and what not to deny, as a shift for each decoder layer: [B, P, L*D]."""
-        return self.embed(prompt[..., : self.embed.in_features] * self.config.prompt_gain)
-
-    def tokens(self, prompt: Tensor) -> Tensor:
-        """Each finding with its place [B, 13, D], which no preference changes. The decoder attends to them.
-
-        As part of the shift, the sides of two findings would be summed, and the decoder would mix them up.
-        """
-        return self.which + prompt[:, 0, 2 * NO_FINDING :].unflatten(1, (6, NO_FINDING)).mT @ self.where
+    def sure_details(self, scores: Scores) -> Tensor:
+        """[B, K, 3], as the codes of rrg.core.phrasebook.Details."""
+        logits = self.detail_slope * scores.details + self.detail_offset
+        lead = logits - torch.maximum(logits[..., [1, 2, 0]], logits[..., [2, 0, 1]])
+        is_sure = lead > lead.new_tensor(self.SURE).log()[:, None]
+        return (is_sure * lead.new_tensor([1, 2, 3])).sum(3).long()
 
 
 class Familiarity(nn.Module):
-    """Beyond the paper: the Mahalanobis distance [B] of the first view from the training images. 1 is the limit."""
+    """The Mahalanobis distance [B] of the first view from the training images. 1 is the limit."""
 
     centre: Tensor
     whitening: Tensor
@@ -455,59 +476,137 @@ class Familiarity(nn.Module):
         return ((self.summary(features) - self.centre) @ self.whitening).norm(dim=1)
 
 
-class DecoderLayer(nn.Module):
-    def __init__(self, config: Config) -> None:
+# ---- The phrasebook: how it may be said ----
+
+
+def _key(finding: Any, hedged: Any, side: Any, zone: Any, size: Any) -> Any:
+    """What a statement says, as one number."""
+    return (((finding * 2 + hedged) * 4 + side) * 4 + zone) * 4 + size
+
+
+def _table(names: Sequence[str], sets: Iterable[Sequence[str]]) -> Tensor:
+    """[names, sets]: 1 where the set has the name."""
+    return torch.tensor([[name in own for name in names] for own in sets]).T.float().contiguous()
+
+
+class Phrasebook(nn.Module):
+    """Keeps a draft to whole sentences that the head permits: each finding that it calls, then some denials.
+
+    Each sentence has a cost, and only the cheapest may come next. The end of the draft and the start of its impression
+    are sentences too, of one token. A row's state has, for each sentence that agrees with its words so far, the next
+    token plus 1; then the topics that it has covered; then how far it is into its sentence, and into the draft.
+    """
+
+    STATEMENT, DENIAL, LONG_DENIAL, INCONCLUSIVE, EARLY_END, OUT = 0, 1, 2, 3, 4, 16  # a later end costs as a denial
+
+    keys: Tensor  # [N]: what each states, or -1
+    nearest: Tensor  # for each key, the one in the book that gives most of its details
+    states: Tensor  # [N]: the finding of each key
+    kinds: Tensor  # [K, K]: 1 where the first is a kind of the second
+    denies: Tensor  # [K, N]
+    otherwise: Tensor  # [N]
+    first_costs: Tensor  # [N]
+    marks: Tensor  # [N, topics]: what each covers
+    costs: Tensor  # [topics, N]: what a covered topic adds
+    latest: Tensor  # [N]: the length of the draft up to which each fits
+    tokens: Tensor  # [the longest + 1, N], plus 1
+    effects: Tensor  # [vocabulary, 2]: whether a token ends a sentence, and whether the topics stay covered
+
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
         super().__init__()
-        self.modulated = config.modulation or config.findings
-        self.self_norm, self.self_attention = nn.LayerNorm(config.width), Attention(config)
-        self.cross_norm, self.cross_attention = nn.LayerNorm(config.width), Attention(config)
-        self.feed_forward = feed_forward(config)
-        self.dropout = nn.Dropout(config.dropout)
+        book = [Phrase(""), *[Phrase(SEPARATOR)] * vocabulary.has_parts, *config.phrasebook]
+        rows = [vocabulary.known(one.text.split()) or [END] for one in book]
+        for name, table in (self._meanings(book) | self._order(book, rows, config.max_length, vocabulary)).items():
+            self.register_buffer(name, table, persistent=False)
+        self.sizes = [len(book), len(self.costs), 1, 1]
+        # Only what a section owes can take a draft past max_length: its findings, or else one sentence.
+        longest = {one.states: one.text.count(" ") + 1 for one in sorted(book, key=lambda one: one.text.count(" "))}
+        section = max(longest.pop(""), sum(longest.values())) + 1
+        self.longest = max(config.max_length, section) + section * vocabulary.has_parts
 
-    def forward(self, x: Tensor, keys: Tensor, values: Tensor, condition: Condition, cache: Cache | None) -> Tensor:
-        """x is [B*P, beams, T, D], and this layer's condition [B*P, 1, 1, D]."""
-        if self.modulated:
-            x = x * condition.scale + condition.shift
-        x = x + self.dropout(self.self_attention.causal(self.self_norm(x), cache))
-        # All the rows of an image go on the query axis, so its keys and values are never copied.
-        seen = attend(self.cross_attention.query(self.cross_norm(x)), keys, values) + condition.value_bias
-        x = x + self.dropout(self.cross_attention.out(seen))
-        return x + self.dropout(self.feed_forward(x))
+    @staticmethod
+    def _meanings(book: Sequence[Phrase]) -> dict[str, Tensor]:
+        states = [FINDINGS.index(one.states or FINDINGS[0]) for one in book]
+        keys = [_key(k, one.hedged, *one.details) if one.states else -1 for k, one in zip(states, book, strict=True)]
+        known, every = set(keys), product(range(len(FINDINGS)), (0, 1), *[range(4)] * 3)
+        lessened = ((_key(k, hedged, *less) for less in Details(*codes).lessened()) for k, hedged, *codes in every)
+        return {
+            "keys": torch.tensor(keys),
+            "nearest": torch.tensor([next(filter(known.__contains__, some), -2) for some in lessened]),
+            "states": torch.tensor(states),
+            "kinds": _table(FINDINGS, ([FURTHER.get(name, "")] for name in FINDINGS)).T.contiguous(),
+            "denies": _table(FINDINGS, (one.denies for one in book)),
+            "otherwise": torch.tensor([one.otherwise for one in book]).float(),
+        }
+
+    def _order(
+        self, book: Sequence[Phrase], rows: list[list[int]], max_length: int, vocabulary: Vocabulary
+    ) -> dict[str, Tensor]:
+        """Two more topics say that the section has a sentence, and that it is the impression."""
+        closers, topics = 1 + vocabulary.has_parts, sorted({topic for one in book for topic in one.topics})
+        marks = F.pad(_table(topics, (one.topics for one in book)), (0, 0, 0, 2))
+        costs, begun, impression = self.OUT * marks, -2, -1
+        first = [self.STATEMENT if one.states else self.DENIAL if one.denies else self.INCONCLUSIVE for one in book]
+        first[:closers] = [self.EARLY_END] * closers
+        marks[begun, closers:], costs[begun, :closers] = 1, self.DENIAL - self.EARLY_END
+        if vocabulary.has_parts:  # the draft cannot end before its impression, nor have two
+            first[0] += self.OUT
+            marks[impression, 1], costs[impression, 0], costs[impression, 1] = 1, -self.OUT, self.OUT
+        latest = [max_length - len(row) if one.denies else -BARRED for one, row in zip(book, rows, strict=True)]
+        return {
+            "first_costs": torch.tensor(first).float(),
+            "marks": marks.T.contiguous(),
+            "costs": costs,
+            "latest": torch.tensor(latest).float(),
+            "tokens": nn.utils.rnn.pad_sequence([torch.tensor([*row, -1.0]) + 1 for row in rows]),
+            "effects": torch.tensor(
+                [[t in ("", ".", SEPARATOR), t != SEPARATOR] for t in ("", *vocabulary.tokens)]
+            ).float(),
+        }
+
+    def brief(self, calls: Tensor, details: Tensor) -> Tensor:
+        """Each sentence's cost [B, P, N] at the start of a draft, for the head's calls [B, P, K] and details [B, K, 3]."""
+        stated, undecided = (calls >= POSSIBLE).float(), (calls == UNDECIDED).float()
+        findings = torch.arange(len(FINDINGS), device=calls.device)
+        owed = self.nearest[_key(findings, (calls < LIKELY).long(), *details[:, None].unbind(3))]
+        owed = owed.where(stated > stated @ self.kinds, -2)  # a further finding takes its general word's place
+        is_true = (undecided @ self.denies == 0) & ((stated @ self.denies).clamp(max=1) == self.otherwise)
+        permitted = (owed[..., self.states] == self.keys) | (is_true & (self.keys < 0))
+        return self.first_costs + self.OUT * (~permitted).float()
+
+    def forward(self, tokens: Tensor, state: Tensor, brief: Tensor) -> tuple[Tensor, Tensor]:
+        """Which tokens may follow `tokens` [R], as booleans [R, vocabulary], and the next state. The first is all 0."""
+        following, covered, position, length = state.split(self.sizes, dim=1)
+        ended, kept = self.effects[tokens].split(1, dim=1)
+        agreeing = (following == tokens[:, None].float() + 1).float()
+        covered, length = (covered * kept).maximum(ended * self.marks[agreeing.argmax(1)]), length + 1
+        costs = ((covered @ self.costs).unflatten(0, (brief.shape[0], -1)) + brief[:, None]).flatten(0, 1)
+        costs = costs + (length > self.latest).float()
+        opening = (costs < costs.amin(1, keepdim=True) + ended).float()  # none in mid-sentence
+        position = (position + 1).clamp(max=len(self.tokens) - 1)
+        following = agreeing * self.tokens[position[:, 0].long()] + opening * self.tokens[0]
+        allowed = following.new_zeros(tokens.shape[0], len(self.effects) + 1).scatter(1, following.long(), following)
+        return allowed[:, 1:] > 0, torch.cat([following, covered, position * (1 - ended), length], dim=1)
 
 
-class Decoder(nn.Module):
-    """Eq. 6: tokens [R, T] to the logits of the next ones [R, T, vocabulary]."""
+# ---- The whole ----
 
-    positions: Tensor
+State = Tensor | None  # a phrasebook's
 
-    def __init__(self, config: Config) -> None:
-        super().__init__()
-        size = len(config.vocabulary) + 1
-        self.embed = nn.Embedding(size, config.width)
-        nn.init.normal_(self.embed.weight, std=config.width**-0.5)
-        self.register_buffer("positions", sinusoids(config.max_length, config.width), persistent=False)
-        self.dropout = nn.Dropout(config.dropout)
-        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
-        self.norm, self.out = nn.LayerNorm(config.width), nn.Linear(config.width, size)
 
-    def embedded(self, tokens: Tensor) -> Tensor:
-        return self.embed(tokens) * self.embed.embedding_dim**0.5
+def _rows(state: State, rows: Tensor) -> State:
+    return None if state is None else state.index_select(0, rows)
 
-    def forward(self, tokens: Tensor, memory: Memory, caches: Sequence[Cache] = ()) -> Tensor:
-        """Whole reports at once; or one more token, which joins the `caches`."""
-        length = tokens.shape[1]
-        start = caches[0].keys.shape[2] if caches else 0
-        positions = self.positions.narrow(0, start, length)  # a lookup would cost an exported step five copies on a GPU
-        beams = tokens.reshape(memory.condition.scale.shape[0], -1, length)  # those that share a condition
-        x = self.dropout(self.embedded(beams) + positions)
-        for i, layer in enumerate(self.layers):
-            condition = Condition(*(part[:, None, i : i + 1] for part in memory.condition))
-            x = layer(x, memory.keys[i], memory.values[i], condition, caches[i] if caches else None)
-        return self.out(self.norm(x).reshape(*tokens.shape, -1))
+
+class Samples(NamedTuple):
+    ids: Tensor  # [R, T], padded with END
+    allowed: Tensor | None  # [R, T, vocabulary]: the tokens among which a phrasebook let each be drawn
 
 
 class MPO(nn.Module):
     """The report generator of Eq. 1. `origin` says how it was trained, and is stored with it."""
+
+    FORMAT = 4  # of its checkpoint
 
     barred: Tensor
 
@@ -515,16 +614,14 @@ class MPO(nn.Module):
         super().__init__()
         self.config, self.origin = config, origin or {}
         self.vocabulary = Vocabulary(config.vocabulary)
+        self.phrasebook = Phrasebook(config, self.vocabulary) if config.phrasebook else None
+        self.longest = self.phrasebook.longest if self.phrasebook else config.max_length  # tokens in a draft
         self.extractor = VisualExtractor(config)
         self.encoder = Encoder(config, self.extractor.channels)
-        self.decoder = Decoder(config)
+        self.decoder = Decoder(config, self.longest)
         self.fusion = Fusion(config)
-        if config.modulation:
-            self.modulation = _zero(nn.Linear(len(config.objectives), config.layers * 2 * config.width, bias=False))
-        if config.findings:
-            self.findings = Findings(config, self.extractor.channels, self.extractor.side)
-        if config.familiarity:
-            self.familiarity = Familiarity(config, self.extractor.channels)
+        self.findings: Any = Head(config, self.extractor.channels, self.extractor.side) if self.phrasebook else None
+        self.familiarity: Any = Familiarity(config, self.extractor.channels)
         self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
         if is_clinical(config.cleaning):  # the field's protocol lets a model write placeholders, and scores them
             self.bar_placeholders()
@@ -544,73 +641,86 @@ class MPO(nn.Module):
         """The reasons for the examinations as ids [B, words]."""
         return torch.from_numpy(indication_ids(indications, self.vocabulary, self.config.indication)).to(self.device)
 
-    def encode(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> Memory:
-        """All the work before decoding, for preferences [B, P, M]."""
-        return self.prompted(self.fuse(features, preference, indication), self.prompt(features, preference))
-
-    def prompt(self, features: Tensor, preference: Tensor) -> Tensor | None:
-        """What the report is to say, as `Findings` describes it. [B, P, :13] are the findings to state."""
-        return self.findings.likely(features, self._heeded(preference)) if self.config.findings else None
-
-    def _heeded(self, preference: Tensor) -> Tensor:
+    def heeded(self, preference: Tensor) -> Tensor:
         """A model without fusion is blind to the preference."""
         return torch.full_like(preference, 1 / preference.shape[2]) if self.config.fusion == "none" else preference
 
-    def fuse(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> Memory:
-        """Eq. 3 to 5: the memory before any prompt."""
-        config, preference = self.config, self._heeded(preference)
+    def judge(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> dict[str, Tensor]:
+        """What the head makes of the 13 observations, by the names of an export's outputs; and the decoder's brief."""
+        if not self.phrasebook:
+            return {}
+        scores = self.findings(features, indication)
+        log_odds = self.findings.log_odds(scores)
+        calls = self.findings.calls(log_odds, self.heeded(preference))
+        return {
+            "findings": log_odds[:, :NO_FINDING].sigmoid(),
+            "maps": scores.maps[:, :NO_FINDING],
+            "calls": calls[..., :NO_FINDING],
+            "brief": self.phrasebook.brief(calls, self.findings.sure_details(scores)).flatten(0, 1),
+        }
+
+    def see(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> dict[str, Tensor]:
+        """That, and how unlike the training images each study is."""
+        seen = self.judge(features, preference, indication)
+        return seen | ({"unfamiliarity": self.familiarity(features)} if self.familiarity else {})
+
+    def fuse(self, features: Tensor, preference: Tensor, indication: Tensor | None, brief: Tensor | None) -> Memory:
+        """Eq. 3 to 5."""
         words = None
-        if config.indication:
+        if self.config.indication:
             words = self.decoder.embedded(
                 self.indication_ids([""] * len(features)) if indication is None else indication
             )
-        patches, added = self.fusion(self.encoder(features, words), preference)
+        patches, added = self.fusion(self.encoder(features, words), self.heeded(preference))
         attentions = [cast(DecoderLayer, layer).cross_attention for layer in self.decoder.layers]
         keys, values = zip(*(attention.project(patches) for attention in attentions), strict=True)
         # What is added to all patches cancels in the softmax over their keys, and leaves only a bias on their values.
-        value_bias = torch.stack([F.linear(added, attention.value.weight) for attention in attentions], dim=2)
+        bias = torch.stack([F.linear(added, attention.value.weight) for attention in attentions], dim=2)
+        condition = bias.flatten(0, 1)[:, :, None].float()
+        return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition, brief)
 
-        scale = shift = torch.zeros_like(value_bias)  # [B, P, L, D]
-        if config.modulation:
-            modulation = self.modulation(config.modulation_gain * centred(preference))
-            scale, shift = modulation.unflatten(2, (2, config.layers, -1)).unbind(2)
-        condition = Condition(*(part.flatten(0, 1) for part in (value_bias.float(), 1 + scale.float(), shift.float())))
-        return Memory([k.contiguous() for k in keys], [v.contiguous() for v in values], condition)
-
-    def prompted(self, memory: Memory, prompt: Tensor | None, told: Tensor | float = 1.0) -> Memory:
-        """The memory with the prompt, except where `told` [B, 1, 1] is 0."""
-        if prompt is None:
-            return memory
-        keys, values, (value_bias, scale, shift) = memory
-        shift = shift + (self.findings(prompt) * told).flatten(0, 1).unflatten(1, (self.config.layers, -1))
-        if self.config.maps:
-            tokens = self.findings.tokens(prompt * told)
-            if self.config.fusion in ("concat", "mul"):  # these have keys and values for each preference
-                tokens = tokens[:, None].expand(-1, prompt.shape[1], -1, -1).flatten(0, 1)
-            more = [cast(DecoderLayer, layer).cross_attention.project(tokens) for layer in self.decoder.layers]
-            keys = [torch.cat([own, added], dim=2) for own, (added, _) in zip(keys, more, strict=True)]
-            values = [torch.cat([own, added], dim=2) for own, (_, added) in zip(values, more, strict=True)]
-        return Memory(keys, values, Condition(value_bias, scale, shift))
+    def encode(self, features: Tensor, preference: Tensor, indication: Tensor | None = None) -> Memory:
+        """All the work before decoding, for preferences [B, P, M]. The head judges in fp32, as in an export."""
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            brief = self.judge(features.float(), preference, indication).get("brief")
+        return self.fuse(features, preference, indication, brief)
 
     def forward(self, memory: Memory, targets: Tensor) -> Tensor:
         """Teacher forcing: the logits [R, T, vocabulary] for each of the tokens `targets` [R, T]."""
         return self.decoder(F.pad(targets[:, :-1], (1, 0), value=END), memory).float()
 
-    def log_probs(self, memory: Memory, tokens: Tensor) -> Tensor:
-        """The policy [R, T, vocabulary] from which each of the `tokens` was drawn."""
-        return (self(memory, tokens) + self.barred).log_softmax(2)
+    def policy(self, logits: Tensor, allowed: Tensor | None) -> Tensor:
+        """Log-probabilities, over the tokens that may be written."""
+        return (logits + self.barred if allowed is None else logits.where(allowed, BARRED)).log_softmax(-1)
+
+    def advance(
+        self, tokens: Tensor, memory: Memory, caches: Sequence[Cache], state: State
+    ) -> tuple[Tensor, Tensor | None, State]:
+        """One more token for each row: the logits of the next, those that the phrasebook allows, and its new state."""
+        logits = self.decoder(tokens[:, None], memory, caches)[:, 0].float()
+        return logits, *(self.phrasebook(tokens, state, memory.brief) if self.phrasebook else (None, state))
+
+    def start(self, memory: Memory, rows: int, kind: type[Cache] = Cache) -> tuple[list[Cache], State]:
+        """Each layer's empty cache, and the phrasebook's state."""
+        _, heads, _, depth = memory.keys[0].shape
+        empty = memory.keys[0].new_empty(rows, heads, 0, depth)
+        state = torch.zeros(rows, sum(self.phrasebook.sizes), device=self.device) if self.phrasebook else None
+        return [kind(empty, empty) for _ in self.decoder.layers], state
 
     @torch.no_grad()
-    def sample(self, memory: Memory, count: int, greedy: bool = False) -> Tensor:
-        """`count` reports for each image and preference: ids [B*P*count, T], padded with END."""
-        rows = torch.arange(len(memory.condition.scale) * count, device=self.device)  # those still decoded
-        drawn = rows.new_full((len(rows), self.config.max_length), END)
+    def sample(self, memory: Memory, count: int, greedy: bool = False) -> Samples:
+        """`count` reports for each image and preference."""
+        rows = torch.arange(len(memory.condition) * count, device=self.device)  # those still decoded
+        drawn, masks = rows.new_full((len(rows), self.longest), END), []
         tokens, ended = drawn[:, 0], torch.zeros_like(rows, dtype=torch.bool)
-        caches = [ReservedCache(*pair) for pair in self.blank_caches(memory, len(rows), self.config.max_length)]
-        for length in range(1, self.config.max_length + 1):
-            logits = self.decoder(tokens[:, None], memory, caches)[:, 0].float() + self.barred
-            tokens = (logits.argmax(1) if greedy else draw(logits)).masked_fill(ended, END)
+        caches, state = self.start(memory, len(rows), ReservedCache)
+        for length in range(1, self.longest + 1):
+            logits, allowed, state = self.advance(tokens, memory, caches, state)
+            log_probs = self.policy(logits, allowed)
+            tokens = (log_probs.argmax(1) if greedy else draw(log_probs)).masked_fill(ended, END)
             drawn[rows, length - 1], ended = tokens, tokens == END
+            if allowed is not None:
+                masks.append(allowed.new_ones(len(drawn), allowed.shape[1]).index_put((rows,), allowed))
             if length % 4:  # looking makes the host wait for the GPU, so look seldom
                 continue
             (going,) = (~ended).nonzero(as_tuple=True)
@@ -618,22 +728,17 @@ class MPO(nn.Module):
                 break
             if len(going) <= 0.7 * len(rows):  # dropping copies the others' keys and values, so wait until it pays
                 memory, caches = memory.select(going, len(rows)), [cache.select(going) for cache in caches]
-                rows, tokens, ended = rows[going], tokens[going], ended[going]
-        return drawn[:, :length]
-
-    def blank_caches(self, memory: Memory, rows: int, length: int) -> Tensor:
-        """Room for each layer's keys and values: [L, 2, R, H, length, D/H]."""
-        _, heads, _, depth = memory.keys[0].shape
-        return memory.keys[0].new_empty(self.config.layers, 2, rows, heads, length, depth)
+                rows, tokens, ended, state = rows[going], tokens[going], ended[going], _rows(state, going)
+        return Samples(drawn[:, :length], torch.stack(masks, dim=1) if masks else None)
 
     def step(
-        self, tokens: Tensor, parents: Tensor, memory: Memory, past: Sequence[Cache]
-    ) -> tuple[Tensor, Tensor, list[Cache]]:
+        self, tokens: Tensor, parents: Tensor, memory: Memory, past: Sequence[Cache], state: State
+    ) -> tuple[Tensor, Tensor, list[Cache], State]:
         """One step of beam search, as rrg.core.search.Stepper describes it. This is the exported step graph."""
         caches = [cache.select(parents) for cache in past]
-        logits = self.decoder(tokens[:, None], memory, caches)[:, 0]
-        best = (logits.float() + self.barred).log_softmax(-1).topk(min(MAX_BEAM, len(self.vocabulary)))
-        return best.values, best.indices, caches
+        logits, allowed, state = self.advance(tokens, memory, caches, _rows(state, parents))
+        best = self.policy(logits, allowed).topk(min(MAX_BEAM, len(self.vocabulary)))
+        return best.values, best.indices, caches, state
 
     @torch.no_grad()
     def generate(
@@ -649,31 +754,57 @@ class MPO(nn.Module):
             raise UserError(f"give a list of {len(inputs)} indications, one for each study")
         weights = parse_all(preferences, self.config.objectives)
         stepper = Stepper(self, inputs, weights, None if indications is None else self.indication_ids(indications))
-        return beam_search(stepper, len(inputs), len(weights), beam, self.config.max_length)
+        return beam_search(stepper, len(inputs), len(weights), beam, self.longest)
 
     def _check(self, inputs: Tensor) -> None:
         if inputs.ndim == 3 and inputs.shape[2] == self.extractor.channels and inputs.is_floating_point():
             return  # cached features
         views, size = self.config.views, self.config.preprocessing.size
-        if inputs.ndim != 4 or (self.config.head_grid and inputs.shape[1:] != (views, size, size)):
+        if inputs.ndim != 4 or (self.phrasebook and inputs.shape[1:] != (views, size, size)):
             raise UserError(f"the model takes pixels [studies, {views}, {size}, {size}], not {list(inputs.shape)}")
         low, high = inputs.min().item(), inputs.max().item()
         if not 0 <= low <= high <= 255 or (inputs.is_floating_point() and high <= 1):
             raise UserError(f"pixels are grey values from 0 to 255, but these run from {low:.3g} to {high:.3g}")
 
+    @property
+    def description(self) -> dict[str, Any]:
+        """All but the tensors."""
+        return {"format": self.FORMAT, "config": asdict(self.config), "origin": self.origin}
+
+    @classmethod
+    def described(cls, description: dict[str, Any]) -> "MPO":
+        """With random weights."""
+        fields = with_tuples(description["config"])
+        fields["preprocessing"] = Preprocessing(**fields["preprocessing"])
+        if description["format"] < MPO.FORMAT:
+            from rrg.earlier import earlier_model
+
+            return earlier_model(description["format"], fields, description["origin"])
+        fields["phrasebook"] = tuple(map(Phrase.from_json, fields["phrasebook"]))
+        return cls(Config(**fields), description["origin"])
+
+    def altered(self, with_head: bool, **changes: Any) -> "MPO":
+        """A model of this kind, with random weights."""
+        return MPO(replace(self.config, **changes | ({} if with_head else {"phrasebook": ()})), self.origin)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.load_state_dict(current_names(self.extractor.network, tensors))
+
     def save(self, path: str | Path) -> None:
-        description = {"format": CHECKPOINT_FORMAT, "config": asdict(self.config), "origin": self.origin}
-        write_tensors(Path(path), lasting_names(self.extractor.network, self.state_dict()), description)
+        write_tensors(Path(path), lasting_names(self.extractor.network, self.state_dict()), self.description)
 
     @classmethod
     def load(cls, path: str | Path) -> "MPO":
         """The model of a checkpoint, on the CPU and in evaluation mode."""
-        tensors, description = read_checkpoint(Path(path))
+        description = read_checkpoint_description(Path(path))
+        tensors, _ = read_tensors(Path(path), MPO.FORMAT)
+        if spoilt := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise UserError(
+                f"{path} holds NaN or infinity in {spoilt[0]}; use an earlier checkpoint, or train it again"
+            )
         try:
-            fields = with_tuples(description["config"])
-            fields["preprocessing"] = Preprocessing(**with_tuples(fields["preprocessing"]))
-            model = cls(Config(**fields), description["origin"])
-            model.load_state_dict(current_names(model.extractor.network, tensors))
+            model = cls.described(description)
+            model.restore(tensors)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
             raise UserError(f"{path} is not a whole model checkpoint: {first_line(error)}") from error
         return model.eval()
@@ -687,21 +818,17 @@ class Stepper:
     ) -> None:
         weights = torch.tensor(preferences, dtype=torch.float32, device=model.device).expand(len(inputs), -1, -1)
         self.model, self.memory = model, model.encode(model.features(inputs.to(model.device)), weights, indication)
-        self.caches = [Cache(*pair) for pair in model.blank_caches(self.memory, len(inputs) * len(preferences), 0)]
+        self.past = model.start(self.memory, len(inputs) * len(preferences))
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         last, rows = (torch.as_tensor(array, device=self.model.device) for array in (tokens, parents))
-        log_probs, ids, self.caches = self.model.step(last, rows, self.memory, self.caches)
+        log_probs, ids, caches, state = self.model.step(last, rows, self.memory, *self.past)
+        self.past = caches, state
         return log_probs.cpu().numpy(), ids.cpu().numpy()
 
     def keep(self, images: np.ndarray) -> None:
         rows = torch.as_tensor(np.flatnonzero(images), device=self.model.device)
-
-        def kept(tensor: Tensor) -> Tensor:
-            return tensor.unflatten(0, (len(images), -1)).index_select(0, rows).flatten(0, 1)
-
-        keys, values, condition = self.memory
-        self.memory = Memory([*map(kept, keys)], [*map(kept, values)], Condition(*map(kept, condition)))
+        self.memory = self.memory.map(lambda x: x.unflatten(0, (len(images), -1)).index_select(0, rows).flatten(0, 1))
 
 
 # ---- Backbones: other libraries' networks, built from their architecture alone, so a checkpoint needs no hub ----
@@ -811,45 +938,11 @@ def _transformers(settings: dict[str, Any], depth: int) -> nn.Module:
 
 # ---- The checkpoint: a safetensors file that describes itself. Nothing here is pickled ----
 
-CHECKPOINT_FORMAT = 3
 IN_MODEL = "extractor.network."  # how the names of the backbone's tensors start
-
-# What format 1 left to constants in the code, or did in only one way.
-FORMAT_1_CONFIG: dict[str, Any] = {
-    "prompt_sharpness": 8.0,
-    "prompt_gain": 4.0,
-    "modulation_gain": 20.0,
-    "fusion_gain": None,
-    "backbone_depth": 0,
-    "patch_grid": 0,
-    "prefix_tokens": True,
-    "head_grid": None,
-    "familiarity": False,
-}
-
-
-def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """A model's tensors and description, in today's format whichever release wrote them."""
-    read_checkpoint_description(path)
-    tensors, description = read_tensors(path, CHECKPOINT_FORMAT)
-    if spoilt := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-        raise UserError(f"{path} holds NaN or infinity in {spoilt[0]}; use an earlier checkpoint, or train it again")
-    config = description["config"]
-    if description["format"] == 1:
-        config |= FORMAT_1_CONFIG
-        if config.get("findings"):
-            tensors["findings.slope"], tensors["findings.offset"] = torch.ones(NO_FINDING), torch.zeros(NO_FINDING)
-            tensors["findings.thresholds"] = unfitted_thresholds(config["objectives"], config["threshold"])
-    return with_own_thresholds(tensors), description
-
-
-def with_own_thresholds(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """In format 2, all findings shared their thresholds."""
-    return tensors | {name: tensors[name].expand(NO_FINDING, -1) for name in {"findings.thresholds"} & tensors.keys()}
 
 
 def read_checkpoint_description(path: Path) -> dict[str, Any]:
-    description = read_description(path, CHECKPOINT_FORMAT)
+    description = read_description(path, MPO.FORMAT)
     if "step" in description:
         raise UserError(f"{path} is the state for resuming, not a checkpoint; give the best.safetensors beside it")
     if not {"config", "origin"} <= description.keys():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import FUSIONS, noise, tiny_model
 
-from mpo import MPO, Cache, Condition, Memory, pool, write_tensors
+from mpo import MPO, Memory, pool, write_tensors
 from rrg import UserError
 from rrg.core.vocabulary import END
 
@@ -23,23 +23,25 @@ def test_cached_decoding_equals_uncached(fusion):
     memory = model.encode(model.features(noise(2, 2)), PREFERENCES.expand(2, -1, -1))
     tokens = torch.randint(len(model.vocabulary), (12, 7))
     whole = model.decoder(tokens, memory)
-    caches = [Cache(*pair) for pair in model.blank_caches(memory, 12, 0)]
+    caches, _ = model.start(memory, 12)
     for position in range(7):
         logits = model.decoder(tokens[:, position, None], memory, caches)
         torch.testing.assert_close(logits[:, 0], whole[:, position], atol=1e-4, rtol=1e-4)
 
 
 def test_one_query_pvf_equals_equations_4_to_6_written_out():
-    model = tiny_model(modulation=False, findings=False, heads=8, alpha=3.0)
+    model = tiny_model(findings=False, heads=8, alpha=3.0)
     features, preference = torch.randn(2, 5, 512), PREFERENCES[:2]
     encoded, pvf = model.encoder(features), model.fusion.attention
     expanded = model.fusion.expand(20 * (preference - 0.5))[:, None].expand_as(encoded)
-    query, key, value = pvf.query(expanded), pvf.key(encoded), pvf.value(encoded)
+    patches = encoded - encoded.mean(1, keepdim=True)
+    patches /= (patches.square().mean((1, 2), keepdim=True) + 1e-4).sqrt()
+    query, key, value = pvf.query(expanded), pvf.key(patches), pvf.value(patches)
     heads = [(query[..., j] @ key[..., j].mT / 2**0.5).softmax(-1) @ value[..., j] for j in torch.arange(16).split(2)]
     fused = encoded + 3.0 * pvf.out(torch.cat(heads, -1))
 
     keys, values = zip(*(layer.cross_attention.project(fused) for layer in model.decoder.layers), strict=True)
-    written_out = Memory(list(keys), list(values), Condition(*torch.zeros(3, 2, 2, 16)))
+    written_out = Memory(list(keys), list(values), torch.zeros(2, 2, 1, 16))
     tokens = torch.randint(len(model.vocabulary), (2, 6))
     ours = model(model.encode(features, preference[:, None]), tokens)
     torch.testing.assert_close(ours, model(written_out, tokens), atol=1e-3, rtol=1e-3)
@@ -57,7 +59,7 @@ def test_a_sweep_equals_one_image_and_one_preference_at_a_time(fusion):
 
 
 def test_a_beam_score_is_the_log_probability_of_its_report():
-    model, pixels = tiny_model(objectives=("bleu1", "bleu4", "f1")), noise(3)
+    model, pixels = tiny_model(objectives=("bleu1", "bleu4", "f1"), findings=False), noise(3)
     for image, (found,) in zip(pixels, model.generate(pixels, [(0.2, 0.3, 0.5)]), strict=True):
         tokens = torch.tensor([found.ids + (END,) * found.finished])
         memory = model.encode(model.features(image[None]), torch.tensor([[[0.2, 0.3, 0.5]]]))
@@ -67,7 +69,7 @@ def test_a_beam_score_is_the_log_probability_of_its_report():
 
 def test_placeholders_are_barred_except_under_the_fields_protocol():
     for cleaning, expected in (("clinical", False), ("r2gen-iu", True)):
-        model = tiny_model(cleaning=cleaning)
+        model = tiny_model(cleaning=cleaning, findings=False)
         model.decoder.out.bias[model.vocabulary.placeholders()] += 50
         ((found,),) = model.generate(noise(1), [(1, 0)])
         assert bool({"<unk>", "xxxx"} & set(model.vocabulary.decode(found.ids))) == expected
@@ -75,21 +77,11 @@ def test_placeholders_are_barred_except_under_the_fields_protocol():
 
 @pytest.mark.parametrize("fusion", FUSIONS)
 def test_a_new_fusion_leaves_a_trained_model_unchanged(fusion):
-    base = tiny_model(fusion="none", modulation=False, findings=False)
+    base = tiny_model(fusion="none", findings=False)
     joined = MPO(tiny_model(fusion=fusion, findings=False).config).eval()
     joined.load_state_dict(base.state_dict(), strict=False)
     features, tokens = torch.randn(1, 4, 512), torch.randint(5, (3, 6))
     torch.testing.assert_close(*(model(model.encode(features, PREFERENCES[None]), tokens) for model in (base, joined)))
-
-
-def test_a_clinical_preference_lowers_the_threshold_of_the_prompt():
-    findings = tiny_model().findings
-    findings.slope.zero_()
-    findings.offset.copy_(torch.tensor([0.7, 0.4, 0.26, 0.1] + [0.01] * 9).logit())
-    prompts = findings.likely(torch.randn(1, 4, 512), torch.tensor([[[1, 0], [0.5, 0.5], [0, 1]]]))
-    assert (prompts[0, :, :13] > 0.5).sum(1).tolist() == [1, 2, 3]
-    findings.ceiling[3] = -3
-    assert findings.likely(torch.randn(1, 4, 512), torch.eye(2)[None])[0, :, 3].min() > 0.5
 
 
 def test_a_checkpoint_describes_itself(tmp_path):
@@ -169,11 +161,11 @@ def test_a_bad_checkpoint_gets_one_line(tmp_path, spoil, message):
 
 
 def test_sampling_with_a_cache_filled_in_place_follows_teacher_forcing():
-    model = tiny_model(views=2)
+    model = tiny_model(views=2, findings=False, max_length=40)
     model.decoder.out.bias.data[END] = -100
     memory = model.encode(model.features(noise(2, 2)), PREFERENCES.expand(2, -1, -1))
     steps = []
     with model.decoder.out.register_forward_hook(lambda layer, inputs, logits: steps.append(logits)):
-        tokens = model.sample(memory, 2)
+        tokens = model.sample(memory, 2).ids
     assert tokens.shape[1] == model.config.max_length and len(tokens.unique()) > 2
     torch.testing.assert_close(torch.cat(steps, dim=1), model(memory, tokens), atol=1e-4, rtol=1e-4)

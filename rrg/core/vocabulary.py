@@ -1,7 +1,6 @@
 """A model's tokens and their ids."""
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,18 +19,12 @@ class Vocabulary:
         self._ids = {token: index for index, token in enumerate(self.tokens, start=1)}
         self.has_parts = SEPARATOR in self._ids  # its model keeps findings and impression apart
 
-    @classmethod
-    def build(cls, reports: Iterable[Sequence[str]], min_count: int) -> "Vocabulary":
-        counts = Counter(token for report in reports for token in report)
-        kept = {token for token, count in counts.items() if count >= min_count or token == SEPARATOR}
-        return cls(sorted(kept | {UNKNOWN}))
-
     def __len__(self) -> int:
         return len(self.tokens) + 1
 
     def encode(self, tokens: Sequence[str], max_length: int) -> list[int]:
         """Ids and END, cut so that with the start token they fit `max_length`. A cut report has no END."""
-        return [*(self._ids.get(token, self._ids[UNKNOWN]) for token in tokens), END][: max_length - 1]
+        return [*(self._ids.get(token) or self._ids[UNKNOWN] for token in tokens), END][: max_length - 1]
 
     def known(self, tokens: Sequence[str]) -> list[int]:
         """The ids of those tokens that have one."""

@@ -7,11 +7,11 @@ import json
 from collections.abc import Sequence
 from string import Template
 
-from onnx import GraphProto, ModelProto, ValueInfoProto, compose, helper, parser
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, compose, helper, parser
 from onnxscript.optimizer import remove_unused_nodes
 
-from rrg.runtime.exported import Description
-from rrg.runtime.runner import SEEN
+from rrg.core.observations import NO_FINDING
+from rrg.runtime.exported import SEEN, Description
 
 # Before the loop. The encoder's names begin with e_. Every study starts with `beam` rows, and only the first is open.
 _START = Template("""
@@ -19,7 +19,7 @@ start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] pref
     => (int64[batch, $max_length] tokens, float[batch] score)
 <int64[1] axis0 = {0}, int64[1] axis1 = {1}, int64[1] flat = {-1}, int64[2] column = {-1, 1},
  int64[1] beam = {$beam}, int64[1] limit = {$max_length}, int64[2] by_pair = {-1, $pairs},
- int64[3] no_past = {$heads, 0, $head_width}, int64 width = {$beam}, int64 steps = {$max_length},
+ int64 width = {$beam}, int64 steps = {$max_length},
  int64 zero = {0}, int64 one = {1}, float never = {-1e30}, float no_lead = {0}>
 {
     e_pixels = Identity(pixels)
@@ -42,12 +42,19 @@ start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] pref
     best0 = Expand(zero, best_shape)
     best_score_shape = Shape(offsets)
     best_score0 = Expand(never, best_score_shape)
-    cache_shape = Concat<axis = 0>(rows, no_past)
-    empty = ConstantOfShape(cache_shape)
-    cache0 = Cast<to = $cache_type>(empty)
     positions = Range(zero, steps, one)
     last_step = Sub(steps, one)
     go = Less(zero, one)
+}
+""")
+
+_NO_PAST = Template("""
+no_past () => ()
+{
+    ${name}_row = Constant<value_ints = [$shape]>()
+    ${name}_shape = Concat<axis = 0>(rows, ${name}_row)
+    ${name}_zeros = ConstantOfShape(${name}_shape)
+    ${name}_0 = Cast<to = $type>(${name}_zeros)
 }
 """)
 
@@ -116,23 +123,30 @@ def with_search(encoder: ModelProto, decoder: ModelProto, description: Descripti
     first, step = compose.add_prefix_graph(encoder.graph, "e_"), compose.add_prefix_graph(decoder.graph, "d_")
     pasts = [port for port in step.input if port.name.startswith("d_past_")]
     presents = [port for port in step.output if port.name.startswith("d_present_")]
-    cache = pasts[0].type.tensor_type
-    _, heads, _, head_width = (axis.dim_value for axis in cache.shape.dim)
     sizes = {"size": description.preprocessing.size, "objectives": len(description.objectives)}
-    sizes |= {"pairs": description.beam**2, "heads": heads, "head_width": head_width, "cache_type": cache.elem_type}
+    sizes |= {"pairs": description.beam**2}
     graph, turn = parser.parse_graph(_START.substitute(vars(description) | sizes)), parser.parse_graph(_TURN)
 
     body = helper.make_graph(
         [*step.node, *turn.node], "turn", [*turn.input, *pasts], [*turn.output, *presents], step.initializer
     )
-    working = ["tokens0", "parents0", "scores0", "history0", *("cache0" for _ in pasts)]
+    working = ["tokens0", "parents0", "scores0", "history0", *(f"{port.name}_0" for port in pasts)]
+    for port in pasts:
+        kind = port.type.tensor_type
+        shape = ", ".join(str(axis.dim_value) for axis in kind.shape.dim[1:])
+        graph.node.extend(
+            parser.parse_graph(_NO_PAST.substitute(name=port.name, shape=shape, type=kind.elem_type)).node
+        )
     results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(working)))]
     for port in encoder.graph.input[2:]:  # the indication
         graph.input.append(port)
         graph.node.append(helper.make_node("Identity", [port.name], [f"e_{port.name}"]))
     graph.node.extend(first.node)
     for port in encoder.graph.output:
-        if port.name in SEEN:
+        if port.name == "calls":  # of the one preference
+            graph.node.append(helper.make_node("Squeeze", ["e_calls", "axis1"], ["calls"]))
+            graph.output.append(helper.make_tensor_value_info("calls", TensorProto.INT64, ["batch", NO_FINDING]))
+        elif port.name in SEEN:
             graph.node.append(helper.make_node("Identity", [f"e_{port.name}"], [port.name]))
             graph.output.append(port)
         else:

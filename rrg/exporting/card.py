@@ -25,6 +25,7 @@ DATA_TERMS = {
     "iu": "IU X-Ray (Open-i, U.S. National Library of Medicine) is under CC BY-NC-ND 4.0.",
     "mimic": "MIMIC-CXR is under PhysioNet's credentialed licence, which also governs sharing models trained on it.",
 }
+FREE = "any of its vocabulary, which comes from the training reports and may hold names"
 MAPS = (
     "A map shows where a finding's score comes from. It is no outline and no evidence: it peaks somewhere even when "
     "the finding is absent, and often in the wrong place."
@@ -43,11 +44,12 @@ def model_card(description: Description, scores: Sequence[str], checks: Sequence
         "Backbone": f"{training['backbone']}, from the weights: {training['weights']}",
         "Input": f"{description.views} x {size} x {size} pixels, 8-bit grey{indication}",
         "Writes": training["sections"].replace("both", "findings and impression"),
+        "Words": f"only the {description.sentences:,} sentences of phrasebook.txt" if description.sentences else FREE,
         "Precision": description.precision,
     }
     limits = [
         "It misses findings and invents others, in fluent language. A clinical preference names more of both kinds.",
-        f"It sees {'' if indication else 'no history and '}no prior study, though its wording may refer to one.",
+        f"It sees {'' if indication else 'no history and '}no prior study.",
         "A side, zone or size that it gives may be wrong.",
         "It has not been validated on any site, device or population but those named here.",
         *([MAPS] if description.maps else []),
@@ -59,6 +61,7 @@ def model_card(description: Description, scores: Sequence[str], checks: Sequence
         [Table("", ["", ""], [[name, _text(value)] for name, value in facts.items()]).markdown()],
         ["## Scores", "", *scores],
         _thresholds(description) if description.thresholds else [],
+        _urgent(description) if description.urgent else [],
         [CHECKS, "", *checks],
         ["## Limits", "", *(f"- {limit}" for limit in limits)],
         ["## Terms", "", *(f"- {_text(term)}" for term in training["terms"])],
@@ -79,6 +82,8 @@ def scores_of(checkpoint: Path, description: Description) -> list[str]:
         f"{results.get('data', 'its own data')}, {results['split']} split; protocol {results['protocol']}, "
         f"labeler {results['labeler']}, beam {results['beam']}."
     )
+    if "phrasebook_sha256" in description.training:
+        conditions += " These scores are from before any sentence was struck from its phrasebook."
     lines = [_text(conditions), "", Table("", ["Preference", *map(title, SCORES)], rows).markdown()]
     for warning in results["warnings"]:  # a card travels, and a warning names studies in its brackets
         lines += ["", "Warning: " + _text(re.sub(r" \(.*\)", "", warning, flags=re.DOTALL))]
@@ -125,6 +130,21 @@ def _thresholds(description: Description) -> list[str]:
         f"An image is flagged above an unfamiliarity of {description.unfamiliarity_limit:.3f}. One that is not flagged "
         "may still be wrong: a mirrored radiograph, for one, looks familiar.",
     ]
+
+
+def _urgent(description: Description) -> list[str]:
+    lines = ["## Urgent studies", ""]
+    for name, least in description.urgent.items():
+        lines.append(f"- {name}: a study is marked from a probability of {least:.3f}, at every preference.")
+        if counts := description.training["urgent"].get(name):
+            sensitivity = (
+                f"a sensitivity of {counts['found'] / counts['cases']:.0%}" if counts["cases"] else "no measure"
+            )
+            lines[-1] += (
+                f" That marked {counts['flagged']:,} of the {counts['studies']:,} studies on which it was set, and "
+                f"{counts['found']:,} of their {counts['cases']:,} cases: {sensitivity}."
+            )
+    return [*lines, "", "**The mark's absence clears nobody.** It only says which studies to read first."]
 
 
 def terms(origin: dict[str, Any]) -> list[str]:

@@ -4,13 +4,14 @@ import hashlib
 import json
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 from PIL import Image
+from scipy.special import logit
 
 from rrg.core.errors import UserError
 from rrg.core.files import write_bytes, write_json, write_text
@@ -35,26 +36,35 @@ def complete(folder: Path, graphs: Runner, description: Description, card: str) 
 
 
 def retuned(
-    source: Path, out: Path, *, ceiling: Sequence[float], unfamiliarity_limit: float, notes: Sequence[str]
+    source: Path,
+    out: Path,
+    *,
+    ceiling: Sequence[float],
+    unfamiliarity_limit: float,
+    notes: Sequence[str],
+    urgent: Mapping[str, float] | None = None,
 ) -> Description:
     """Write the export `source` to `out` with these values. `notes` are Markdown, and take the place of its scores."""
     old, digest = exported.read_description(source), exported.verify(source)
     if not old.ceiling:
-        raise UserError(f"{source} has no thresholds that can be set; export it again, with --findings")
+        raise UserError(f"{source} has no thresholds that can be set; export a model of the default recipe")
     if out.resolve() == source.resolve():
         raise UserError(f"{out} is the export that is tuned, which stays as it is; choose another folder")
     exported.check_replaceable(out, old.synthetic)
-    values = np.array(ceiling, np.float32)
-    mark = hashlib.sha256(f"{digest} {values.tolist()} {unfamiliarity_limit}".encode()).hexdigest()[:8]
-    new = replace(old, id=f"{old.id}-tuned-{mark}", ceiling=values.tolist(), unfamiliarity_limit=unfamiliarity_limit)
+    values = {"ceiling": np.float32(ceiling).tolist(), "unfamiliarity_limit": unfamiliarity_limit}
+    values["urgent"] = old.urgent | dict(urgent or {})
+    new = replace(old, id=f"{old.id}-tuned-{hashlib.sha256(f'{digest} {values}'.encode()).hexdigest()[:8]}", **values)
+    flagged = logit([new.urgent.get(name, 1) for name in new.observations]).clip(max=1e3)
 
     with atomic_folder(out) as folder:
-        for name in (exported.PREPROCESS, exported.DECODER):
+        for name in (exported.PREPROCESS, exported.DECODER, *[exported.PHRASEBOOK] * bool(old.sentences)):
             shutil.copyfile(source / name, folder / name)
         for name in (exported.ENCODER, exported.WHOLE):
             model = onnx.load(source / name)
-            (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith("findings.ceiling"))
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+            for part, first in ({"ceiling": new.ceiling} | ({"urgent": flagged} if old.sentences else {})).items():
+                (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(f"findings.{part}"))
+                array = np.float32([*first, *onnx.numpy_helper.to_array(tensor)[len(first) :]])
+                tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
             for entry in model.metadata_props:
                 entry.value = json.dumps(new.to_json()[entry.key])
             onnx.save(model, folder / name)
@@ -94,8 +104,9 @@ def _write_test_case(folder: Path, graphs: Runner, description: Description) -> 
     expected["report"] = readable(vocabulary.decode(found.ids))
     if description.indication:
         expected["indication"] = indication
-    if description.observations:
-        expected |= {"findings": reading.findings, "unfamiliarity": reading.unfamiliarity}
+    seen = {"findings": reading.findings, "unfamiliarity": reading.unfamiliarity}
+    seen["calls"] = None if reading.calls is None else reading.calls[0].tolist()
+    expected |= {name: value for name, value in seen.items() if value is not None}
     image.save(folder / exported.TEST_IMAGE)
     write_bytes(folder / exported.TEST_PIXELS, pixels.tobytes())
     write_json(folder / exported.TEST_EXPECTED, expected)

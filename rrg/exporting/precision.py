@@ -11,7 +11,7 @@ import onnx
 from onnx import ModelProto, helper, numpy_helper
 from onnxscript.optimizer import remove_unused_nodes
 
-from rrg.exporting.tracing import Parts
+from rrg.exporting.tracing import PHRASEBOOK_NODE, Parts
 from rrg.runtime.runner import CPU, ort
 
 CONTRIBUTED = "com.microsoft"  # the domain of onnxruntime's own operators
@@ -25,8 +25,13 @@ def to_fp16(parts: Parts) -> Parts:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     def halved(part: ModelProto) -> ModelProto:
-        ports, operators = ["features", "preference", "prompt", "log_probs"], ["LogSoftmax", "TopK", "Range", "Resize"]
-        half = convert_float_to_float16(part, keep_io_types=ports, op_block_list=operators)
+        ports, operators = (
+            ["features", "preference", "brief", "log_probs", "past_state", "present_state"],
+            ["LogSoftmax", "TopK", "Range", "Resize"],
+        )
+        # The phrasebook counts, and holds token ids.
+        counting = [node.name for node in part.graph.node if node.doc_string == PHRASEBOOK_NODE]
+        half = convert_float_to_float16(part, keep_io_types=ports, op_block_list=operators, node_block_list=counting)
         OnnxModel(half).topological_sort()
         return half
 
@@ -89,7 +94,7 @@ def _quantize_linear(model: ModelProto) -> ModelProto:
     matrices = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
     constants = {"int8_axis": np.array([-1]), "int8_step": np.array(1 / 127, "f"), "int8_zero": np.array(128, np.uint8)}
     for node in graph.node:
-        if node.op_type == "MatMul" and node.input[1] in matrices:
+        if node.op_type == "MatMul" and node.input[1] in matrices and node.doc_string != PHRASEBOOK_NODE:
             matrix, (y,) = numpy_helper.to_array(matrices[node.input[1]]), node.output
             scales = np.abs(matrix).max(axis=0).clip(min=1e-12) / 63
             constants |= {f"{y}_weights": np.round(matrix / scales).astype(np.int8), f"{y}_scales": scales}

@@ -11,24 +11,26 @@ import torch.nn.functional as F
 from onnx import ModelProto
 from torch import Tensor, nn
 
-from mpo import MPO, Attention, Cache, Condition, Memory
+from mpo import MPO, Attention, Cache, Memory
 
 Tensors = dict[str, Tensor]
 
 OPSET = 18
-AXES = {  # the axes of any size, by the first word of an input's name
+PHRASEBOOK_NODE = "phrasebook"  # the doc string of its nodes, which must stay exact in every precision
+AXES = {  # the axes of any size, by an input's name or its first word
     **dict.fromkeys(["pixels", "features", "indication"], {0: "batch"}),
-    **dict.fromkeys(["preference", "prompt"], {0: "batch", 1: "preferences"}),
+    "preference": {0: "batch", 1: "preferences"},
     **dict.fromkeys(["tokens", "parents"], {0: "rows"}),
-    "condition": {0: "searches"},
+    **dict.fromkeys(["condition", "brief"], {0: "searches"}),
     "cross": {0: "groups"},
     "past": {0: "past_rows", 2: "length"},
+    "past_state": {0: "past_rows"},
 }
 
 
 class Parts(NamedTuple):
     backbone: ModelProto
-    head: ModelProto | None  # it stays fp32 in every precision, so that the prompt follows the probabilities
+    head: ModelProto | None  # it stays fp32 in every precision, so that the text follows the probabilities
     encoder: ModelProto
     decoder: ModelProto
 
@@ -37,29 +39,28 @@ def backbone(model: MPO, pixels: Tensor) -> Tensors:
     return {"features": model.features(pixels)}
 
 
-def head(model: MPO, features: Tensor, preference: Tensor) -> Tensors:
-    seen = {"findings": model.findings.probabilities(features)}
-    if model.config.familiarity:
-        seen["unfamiliarity"] = model.familiarity(features)
-    if model.config.maps:
-        seen["maps"] = model.findings.maps(features)
-    return seen | {"prompt": cast(Tensor, model.prompt(features, preference))}
+def head(model: MPO, **inputs: Tensor) -> Tensors:
+    return model.see(**inputs)
 
 
 def encoder(model: MPO, features: Tensor, preference: Tensor, **optional: Tensor) -> Tensors:
-    memory = model.prompted(model.fuse(features, preference, optional.get("indication")), optional.get("prompt"))
-    return {"condition": torch.stack(memory.condition, dim=2)} | by_layer("cross", memory.keys, memory.values)
+    memory = model.fuse(features, preference, optional.get("indication"), optional.get("brief"))
+    return {"condition": memory.condition} | by_layer("cross", memory.keys, memory.values)
 
 
-def decoder(model: MPO, tokens: Tensor, parents: Tensor, condition: Tensor, **layers: Tensor) -> Tensors:
+def decoder(model: MPO, tokens: Tensor, parents: Tensor, condition: Tensor, **more: Tensor) -> Tensors:
     def each(kind: str) -> list[Tensor]:
-        return [layers[f"{kind}_{layer}"] for layer in range(model.config.layers)]
+        return [more[f"{kind}_{layer}"] for layer in range(model.config.layers)]
 
-    memory = Memory(each("cross_key"), each("cross_value"), Condition(*condition.unbind(2)))
+    memory = Memory(each("cross_key"), each("cross_value"), condition, more.get("brief"))
     past = list(map(Cache, each("past_key"), each("past_value")))
-    log_probs, candidates, caches = model.step(tokens, parents, memory, past)
+    log_probs, candidates, caches, state = model.step(tokens, parents, memory, past, more.get("past_state"))
     present = by_layer("present", [cache.keys for cache in caches], [cache.values for cache in caches])
-    return {"log_probs": log_probs, "candidates": candidates} | present
+    return (
+        {"log_probs": log_probs, "candidates": candidates}
+        | present
+        | ({} if state is None else {"present_state": state})
+    )
 
 
 def by_layer(kind: str, keys: list[Tensor], values: list[Tensor]) -> Tensors:
@@ -95,22 +96,23 @@ def trace_parts(model: MPO) -> Parts:
     pixels = {"pixels": torch.zeros(2, config.views, size, size, dtype=torch.uint8)}
     backbone_graph, features = trace(model, backbone, pixels)
 
-    inputs, head_graph = features | {"preference": torch.ones(2, 3, len(config.objectives))}, None
-    if config.findings:
-        head_graph, seen = trace(model, head, inputs)
-        inputs["prompt"] = seen["prompt"]
+    inputs = features | {"preference": torch.ones(2, 3, len(config.objectives))}
     if config.indication:
         inputs["indication"] = torch.ones(2, config.indication, dtype=torch.int64)
-    encoder_graph, memory = trace(model, encoder, inputs)
+    head_graph, seen = trace(model, head, inputs) if model.findings or model.familiarity else (None, {})
+    brief = {"brief": seen["brief"]} if "brief" in seen else {}  # for the phrasebook, or an earlier model's encoder
+    encoder_graph, memory = trace(model, encoder, inputs | ({} if model.phrasebook else brief))
 
     model = copy.deepcopy(model, memo={id(model.extractor): None})
     for layer in model.decoder.layers:
         layer.self_attention = FusedStep(cast(Attention, layer.self_attention))
     rows = dict.fromkeys(["tokens", "parents"], torch.zeros(30, dtype=torch.int64))
     cross = {name: x[:2] for name, x in memory.items() if name != "condition"}  # some fusions give one for each search
-    past = [torch.zeros(7, config.heads, config.max_length - 1, config.width // config.heads)] * config.layers
-    decoder_graph, _ = trace(model, decoder, rows | memory | cross | by_layer("past", past, past))
-    return Parts(backbone_graph, head_graph, encoder_graph, decoder_graph)
+    past = [torch.zeros(7, config.heads, model.longest - 1, config.width // config.heads)] * config.layers
+    inputs = rows | memory | cross | by_layer("past", past, past)
+    if model.phrasebook:
+        inputs |= brief | {"past_state": torch.zeros(7, sum(model.phrasebook.sizes))}
+    return Parts(backbone_graph, head_graph, encoder_graph, trace(model, decoder, inputs)[0])
 
 
 def trace(model: nn.Module, part: Callable[..., Tensors], example: Tensors) -> tuple[ModelProto, Tensors]:
@@ -134,12 +136,14 @@ def trace(model: nn.Module, part: Callable[..., Tensors], example: Tensors) -> t
             kwargs={"inputs": example},
             input_names=list(example),
             output_names=list(outputs),
-            dynamic_shapes={"inputs": {name: AXES[name.split("_")[0]] for name in example}},
+            dynamic_shapes={"inputs": {name: AXES.get(name) or AXES[name.split("_")[0]] for name in example}},
             opset_version=OPSET,
             verbose=False,
         )
     assert program is not None
     proto = program.model_proto
     for node in proto.graph.node:
+        if any("mpo.Phrasebook" in entry.value for entry in node.metadata_props):
+            node.doc_string = PHRASEBOOK_NODE
         del node.metadata_props[:]  # stack traces, with this machine's paths
     return proto, outputs

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from rrg.core.errors import UserError
-from rrg.core.vocabulary import SEPARATOR, Vocabulary, is_clinical, whole
+from rrg.core.vocabulary import SEPARATOR, UNKNOWN, Vocabulary, is_clinical, whole
 from rrg.reading.layout import ABBREVIATED, statements
 from rrg.reading.notation import fold
 
@@ -121,7 +121,13 @@ def reference_tokens(
     Its `impression` is set apart only for a model that does so.
     """
     tokens = tokenize(report, cleaning, impression if vocabulary.has_parts else "")
-    return tokens if protocol == "full" else vocabulary.decode(vocabulary.encode(tokens, max_length))
+    if protocol == "full":
+        return tokens
+    return (
+        vocabulary.decode(vocabulary.encode(tokens, max_length))
+        if UNKNOWN in vocabulary.tokens
+        else tokens[: max_length - 1]
+    )
 
 
 def default_protocol(cleaning: str) -> str:

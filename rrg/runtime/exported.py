@@ -12,12 +12,12 @@ from rrg.core.files import read_versioned_json, sha256, with_tuples, write_text
 from rrg.core.preprocessing import Preprocessing
 from rrg.core.vocabulary import SEPARATOR
 
-EXPORT_FORMAT = 3  # an export takes the lowest that its readers would not misread
+EXPORT_FORMAT = 4  # an export takes the lowest that its readers would not misread
 ENCODER, DECODER, WHOLE, PREPROCESS = "encoder.onnx", "decoder.onnx", "report.onnx", "preprocess.onnx"
-DESCRIPTION, CHECKSUMS, CARD = "model.json", "SHA256SUMS", "MODEL_CARD.md"
+DESCRIPTION, CHECKSUMS, CARD, PHRASEBOOK = "model.json", "SHA256SUMS", "MODEL_CARD.md", "phrasebook.txt"
 TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED = "test_input.png", "test_pixels.bin", "test_expected.json"
-FILES = (ENCODER, DECODER, WHOLE, PREPROCESS, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED)
-FINDINGS_OUTPUTS = ("findings", "unfamiliarity")  # last in the encoder and the whole graph, with --findings
+FILES = (ENCODER, DECODER, WHOLE, PREPROCESS, DESCRIPTION, CARD, TEST_IMAGE, TEST_PIXELS, TEST_EXPECTED, PHRASEBOOK)
+SEEN = ("findings", "unfamiliarity", "maps", "calls")  # the graphs' last outputs, as far as the model has them
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Description:
     objectives: tuple[str, ...]
     views: int
     preprocessing: Preprocessing
-    max_length: int
+    max_length: int  # tokens in the longest draft
     beam: int  # of the search inside report.onnx
     synthetic: bool  # trained on drawings, so meaningless on a radiograph
     training: dict[str, Any]
@@ -41,12 +41,15 @@ class Description:
     thresholds: Sequence[Sequence[float]] = ()  # log-odds [objectives, observations], which a preference mixes
     doubts: Sequence[Sequence[float]] = ()  # the same, from which an observation is not denied
     ceiling: Sequence[float] = ()  # log-odds that cap each observation's threshold at every preference
-    maps: bool = False  # whether the graphs' last output is `maps`
+    maps: bool = False  # whether the graphs have the output `maps`
     phrases: tuple[str, ...] = ()  # for other hosts: a regular expression for each observation's names
     urgent: dict[str, float] = field(default_factory=dict)  # the probability from which an observation is urgent
+    sentences: int = 0  # in its phrasebook. With one, the graphs have the output `calls`
 
     def to_json(self) -> dict[str, Any]:
         version = 3 if self.maps else 2 if self.indication or SEPARATOR in self.vocabulary else 1
+        if self.sentences or (self.unfamiliarity_limit and not self.observations):
+            version = 4
         return {"format": version} | asdict(self)
 
 
@@ -73,7 +76,8 @@ def _from_known(kind: Any, stored: dict[str, Any]) -> Any:
 
 
 def write_checksums(folder: Path) -> None:
-    write_text(folder / CHECKSUMS, "".join(f"{sha256(folder / name)}  {name}\n" for name in FILES))
+    files = filter(Path.exists, (folder / name for name in FILES))
+    write_text(folder / CHECKSUMS, "".join(f"{sha256(file)}  {file.name}\n" for file in files))
 
 
 def verify(folder: Path) -> str:

@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from rrg.core.errors import UserError, first_line, log
 from rrg.core.search import Hypothesis, beam_search
 from rrg.core.threads import cores
-from rrg.runtime.exported import DECODER, ENCODER, FINDINGS_OUTPUTS, read_description
+from rrg.runtime.exported import DECODER, ENCODER, SEEN, read_description
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime reads it as it is imported
 try:
@@ -25,7 +26,6 @@ ort.set_default_logger_severity(4)  # failures arrive as exceptions, and are rep
 
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 DRIVER = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1"
-SEEN = (*FINDINGS_OUTPUTS, "maps")  # the encoder's outputs that are for the host, and not for the decoder
 MAX_ROWS = 384  # beams decoded at once, which bounds the cache
 
 
@@ -47,7 +47,7 @@ def open_session(path: Path, device: str, threads: int | None = None, spin: bool
     return session
 
 
-def _open_on_cuda(path: Path, threads: int | None) -> ort.InferenceSession:
+def _load_cuda() -> None:
     if CUDA not in ort.get_available_providers():
         raise UserError("this build of onnxruntime has no CUDA provider; that is in mpo-rrg[gpu]")
     try:  # first, because loading CUDA's libraries only to fail costs a second and hundreds of megabytes
@@ -56,22 +56,24 @@ def _open_on_cuda(path: Path, threads: int | None) -> ort.InferenceSession:
         raise UserError("there is no NVIDIA driver") from None
     with redirect_stdout(io.StringIO()):  # onnxruntime prints what it cannot find
         ort.preload_dlls()
-        return open_session(path, "cuda", threads)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """What the model makes of one study. The optional fields need an export with --findings or --maps."""
+    """What the model makes of one study. The optional fields need a model that has those parts."""
 
     hypotheses: list[Hypothesis]  # one for each preference
-    findings: tuple[float, ...] | None = None  # the probabilities of Description.observations
+    findings: list[float] | None = None  # the probabilities of Description.observations
     unfamiliarity: float | None = None
     maps: np.ndarray | None = None  # log-odds [observations, side, side] over the first view's pixels
     calls: np.ndarray | None = None  # [preferences, observations], each UNLIKELY to LIKELY, if it has a phrasebook
+    prompts: np.ndarray | None = None  # bool, the same shape: what it is to state. Only a checkpoint gives these
 
 
 class Runner:
     """Holds no state of a search, so that threads can share it."""
+
+    rows = MAX_ROWS
 
     def __init__(self, folder: Path, device: str, threads: int | None = None) -> None:
         if device not in ("auto", "cpu", "cuda"):
@@ -81,43 +83,55 @@ class Runner:
                 log.warning("an int8 model goes back to the CPU many times in each step; export fp16 for CUDA")
             else:
                 device = "cpu"
-        self.device = "cpu"
         if device == "cuda" or (device == "auto" and CUDA in ort.get_available_providers()):
             try:
-                self.decoder, self.device = _open_on_cuda(folder / DECODER, threads), "cuda"
+                _load_cuda()
+                self._open(folder, "cuda", threads)
+                self._try_out()
+                return
             except UserError as error:
                 if device == "cuda":
                     raise UserError(f"CUDA was asked for, but {error}; mend that or pass --device cpu") from error
                 log.warning("running on the CPU: %s", error)
+        self._open(folder, "cpu", threads)
+
+    def _open(self, folder: Path, device: str, threads: int | None) -> None:
         with ThreadPoolExecutor(1) as pool:  # side by side, for a quicker start
-            encoder = pool.submit(open_session, folder / ENCODER, self.device, threads)
-            if self.device == "cpu":
-                self.decoder = open_session(folder / DECODER, "cpu", threads, spin=True)
-            self.encoder = encoder.result()
+            encoder = pool.submit(open_session, folder / ENCODER, device, threads)
+            self.decoder = open_session(folder / DECODER, device, threads, spin=device == "cpu")
+            self.encoder, self.device = encoder.result(), device
+
+    def _try_out(self) -> None:
+        """cuDNN is loaded only at the first convolution, so a session that opens can still fail."""
+        pixels, preference = self.encoder.get_inputs()[:2]
+        try:
+            self.read(np.zeros((1, *pixels.shape[1:]), np.uint8), np.eye(preference.shape[2])[:1], beam=1, max_length=1)
+        except Exception as error:  # onnxruntime's exceptions share no base class
+            raise UserError(f"it fails at first use ({first_line(error)})") from error
+
+    def begin(self, inputs: Any, weights: np.ndarray, indications: np.ndarray | None) -> tuple[Any, dict[str, Any]]:
+        """A stepper for these studies, and what the model sees in them, by the names of Reading's fields."""
+        stepper = Stepper(self, inputs, weights, indications)
+        return stepper, stepper.seen
 
     def read(
-        self, pixels: np.ndarray, weights: np.ndarray, beam: int, max_length: int, indications: np.ndarray | None = None
+        self, pixels: Any, weights: np.ndarray, beam: int, max_length: int, indications: np.ndarray | None = None
     ) -> list[Reading]:
         """Each study [B, V, size, size] at each preference [P, M]. `indications` are ids [B, words]."""
-        preferences = min(len(weights), MAX_ROWS // beam)
-        images = MAX_ROWS // beam // preferences
+        preferences = min(len(weights), self.rows // beam)
+        images = self.rows // beam // preferences
         readings: list[Reading] = []
-        for first in range(0, len(pixels), images):
-            some = pixels[first : first + images]
-            reasons = None if indications is None else indications[first : first + images]
-            found: list[list[Hypothesis]] = [[] for _ in some]
-            for start in range(0, len(weights), preferences):
-                at = weights[start : start + preferences]
-                stepper = Stepper(self, some, at, reasons)
+        for rows in (slice(first, first + images) for first in range(0, len(pixels), images)):
+            passes = []
+            for at in (weights[start : start + preferences] for start in range(0, len(weights), preferences)):
+                stepper, seen = self.begin(pixels[rows], at, None if indications is None else indications[rows])
                 # On CUDA, dropping finished images would send their keys and values through the host.
-                searched = beam_search(stepper, len(some), len(at), beam, max_length, drop=self.device == "cpu")
-                for row, more in zip(found, searched, strict=True):
-                    row += more
-            if stepper.findings:
-                chances, unfamiliarity, *maps = stepper.findings
-                readings += map(Reading, found, map(tuple, chances.tolist()), unfamiliarity.tolist(), *maps)
-            else:
-                readings += map(Reading, found)
+                found = beam_search(stepper, len(pixels[rows]), len(at), beam, max_length, drop=self.device == "cpu")
+                passes.append(seen | {"hypotheses": np.array(found, object)})
+            for name in seen.keys() & {"calls", "prompts"} | {"hypotheses"}:  # these have a value for each preference
+                seen[name] = np.concatenate([one[name] for one in passes], axis=1)
+            columns = {name: x if x.ndim > 2 else x.tolist() for name, x in seen.items()}
+            readings += (Reading(**dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True))
         return readings
 
 
@@ -140,17 +154,14 @@ class Stepper:
             binding.bind_output(name, "cpu" if name in SEEN else self.device)
         runner.encoder.run_with_iobinding(binding)
         memory = dict(zip(names, binding.get_outputs(), strict=True))
-        self.findings = [_finite(memory.pop(name)) for name in SEEN if name in memory]
+        self.seen = {name: _finite(memory.pop(name)) for name in SEEN if name in memory}
 
         self.binding = self.decoder.io_binding()
         self._remember(memory)
-        self.past = [port.name for port in self.decoder.get_inputs() if port.name.startswith("past_")]
+        ports = [port for port in self.decoder.get_inputs() if port.name.startswith("past_")]
+        self.past = [port.name for port in ports]
         self.present = [name.replace("past_", "present_") for name in self.past]
-        keys = self.memory["cross_key_0"]
-        _, heads, _, width = keys.shape()
-        kind = np.float16 if keys.data_type() == "tensor(float16)" else np.float32
-        empty = self._on_device(np.zeros((len(pixels) * len(weights), heads, 0, width), kind))
-        self.cache = [empty for _ in self.past]
+        self.cache = [self._on_device(_zeros(port, rows=len(pixels) * len(weights))) for port in ports]
 
     def step(self, tokens: np.ndarray, parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         binding = self.binding
@@ -177,6 +188,12 @@ class Stepper:
 
     def _on_device(self, array: np.ndarray) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_numpy(array, self.device, 0)
+
+
+def _zeros(port: ort.NodeArg, rows: int) -> np.ndarray:
+    """A past of no length."""
+    shape = [size if isinstance(size, int) else 0 for size in port.shape[1:]]
+    return np.zeros((rows, *shape), np.float16 if port.type == "tensor(float16)" else np.float32)
 
 
 def _finite(value: ort.OrtValue) -> np.ndarray:

@@ -29,7 +29,7 @@ RESNETS = {
 
 @dataclass(frozen=True)
 class Backbone:
-    architecture: Architecture
+    backbone: Architecture
     preprocessing: Preprocessing
     state: dict[str, Tensor] | None  # as it was saved; None for random weights
     source: str
@@ -39,7 +39,7 @@ class Backbone:
         if self.state is None:
             return
         with torch.random.fork_rng(devices=[]):
-            whole, _ = build_backbone(self.architecture, self.preprocessing.size)
+            whole, _ = build_backbone(self.backbone, self.preprocessing.size)
             state = {_plain(name): tensor for name, tensor in fitted(self.state, whole, self.source).items()}
         for name, tensor in network.state_dict().items():
             if (saved := state[_plain(name)]).shape == tensor.shape:  # all but the last norm of a cut Swin or ConvNeXt

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mpo import MPO
 from rrg.core.errors import UserError, log
+from rrg.core.phrasebook import FINDINGS
 from rrg.core.threads import read_ahead
 from rrg.data.datasets import load_dataset
 from rrg.data.label_tables import load_labels
@@ -21,6 +22,9 @@ from rrg.data.studies import Dataset, Record, Study
 from rrg.training.feature_cache import cache_features
 from rrg.training.processes import Ranks
 from rrg.training.references import References
+from rrg.training.run_folder import code_hash
+
+REMEMBERED = 2**28  # values of features
 
 
 class Batch(NamedTuple):
@@ -35,18 +39,36 @@ class Batch(NamedTuple):
 
 class Labelled(NamedTuple):
     images: Loader
-    labels: np.ndarray  # [studies, 13, 3]: whether a finding is there, or NaN; the codes of its side and zone, or 0
+    labels: np.ndarray  # [studies, K, 4]: whether a finding is there, or NaN; the codes of its details
 
     def features(self, model: MPO, size: int, first: int = 0, every: int = 1) -> Iterator[tuple[Tensor, list[Study]]]:
         """Batches of the readable studies, in order."""
         for indices, inputs in self.images.in_order(size, first, every):
-            yield model.features(torch.from_numpy(inputs).to(model.device)), [self.images.studies[i] for i in indices]
+            yield self._seen(model, inputs), [self.images.studies[i] for i in indices]
+
+    @torch.no_grad()
+    def remembered(self, model: MPO) -> "Labelled":
+        """The same with their features at hand, if they are few: validation goes through them several times."""
+        images, extractor = self.images, model.extractor
+        if len(self.labels) * model.config.views * extractor.side**2 * extractor.channels > REMEMBERED:
+            return self
+        kept, features = zip(
+            *((rows, self._seen(model, x).cpu().numpy()) for rows, x in images.in_order(16)), strict=True
+        )
+        rows = np.concatenate(kept)
+        return Labelled(
+            Loader([images.studies[row] for row in rows], np.concatenate(features).__getitem__), self.labels[rows]
+        )
+
+    @staticmethod
+    def _seen(model: MPO, inputs: np.ndarray) -> Tensor:
+        return model.features(torch.from_numpy(inputs).to(model.device))
 
 
 class Data(NamedTuple):
     train: Labelled
     val: Labelled
-    labelled: Labelled | None  # --labels
+    labelled: Labelled | None = None  # --labels
 
     def batches(self, size: int, seed: int, steps: range, ranks: Ranks, with_labelled: bool) -> Iterator[Batch]:
         """This rank's share of the batch of each of the updates `steps`."""
@@ -107,11 +129,11 @@ def prepare_data(
 ) -> Data:
     """Label the reports and, with a frozen backbone, compute the images' features: of all studies, or of `most`."""
     config, train, val = model.config, dataset.splits["train"][:most], dataset.splits["val"][:most]
-    has_labels = settings["labels"] and config.findings
+    has_labels = settings["labels"] and model.findings
     unreported, labels = load_labels(Path(settings["labels"]), dataset) if has_labels else ([], np.empty(0))
     unreported, labels = unreported[:most], labels[:most]
     for studies in (train, val):
-        references.label(studies, cache, ranks)
+        references.label(studies, cache, ranks, code_hash())
     references.describe(train)
 
     def inputs(studies: list[Study]) -> Loader:
@@ -121,10 +143,11 @@ def prepare_data(
         setup = repr((config.preprocessing, config.views))
         return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks), threads)
 
-    unplaced = Labelled(inputs(unreported), np.pad(labels[..., None], [(0, 0), (0, 0), (0, 2)])) if unreported else None
-    return Data(
-        Labelled(inputs(train), references.labels(train)), Labelled(inputs(val), references.labels(val)), unplaced
-    )
+    reported = (Labelled(inputs(studies), references.labels(studies)) for studies in (train, val))
+    if not unreported:
+        return Data(*reported)
+    present = np.pad(labels, [(0, 0), (0, len(FINDINGS) - labels.shape[1])], constant_values=np.nan)
+    return Data(*reported, Labelled(inputs(unreported), np.pad(present[..., None], [(0, 0), (0, 0), (0, 3)])))
 
 
 def jittered(pixels: Tensor) -> Tensor:

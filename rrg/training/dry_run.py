@@ -1,21 +1,23 @@
 """What a stage would cost, from a few of its steps on a few of its studies."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterable
+from timeit import timeit
 
 from tqdm import tqdm
 
 from mpo import MPO
 from rrg.data.studies import Dataset
 from rrg.training.batches import Batch, Data
+from rrg.training.fitting import familiar_images, fit_familiarity
 from rrg.training.monitor import peak_gigabytes
 from rrg.training.selection import Schedule
 
-STEPS = 6  # the first two warm up
+STEPS, STUDIES = 8, 256  # the first two steps warm up
 
 
 def estimate(
+    begin: Callable[[], object],
     update: Callable[[Batch], object],
     validate: Callable[[], object],
     batches: Iterable[Batch],
@@ -25,14 +27,18 @@ def estimate(
     schedule: Schedule,
 ) -> str:
     """`data` is the sample, and `dataset` the whole."""
-    times = [time.monotonic()]
-    for batch in batches:
-        update(batch)
-        times.append(time.monotonic())
-    validate()
-    step = statistics.mean(after - before for before, after in zip(times[2:-1], times[3:], strict=True))
-    validation = (time.monotonic() - times[-1]) * len(dataset.splits["val"]) / len(data.val.labels)
-    validations = sum(map(schedule.is_regular, range(1, schedule.steps))) + 1
+    first, steps = timeit(begin, number=1), iter(batches)
+    step = statistics.mean([timeit(lambda: update(next(steps)), number=1) for _ in range(STEPS)][2:])
+    validation = timeit(validate, number=1) * len(dataset.splits["val"]) / len(data.val.labels)
+    validations = sum(map(schedule.is_regular, range(1, schedule.steps))) + 1 + ("earlier" in model.origin)
+    if model.familiarity:  # it is fitted for each checkpoint that is kept
+        sizes = [
+            min(familiar_images(model), n)
+            for n in (schedule.studies, len(dataset.splits["val"]), *map(len, (data.train.labels, data.val.labels)))
+        ]
+        fit = timeit(lambda: fit_familiarity(model, [data.train.images], data.val.images), number=1)
+        validation += fit * sum(sizes[:2]) / sum(sizes[2:])
+    hours = (first + schedule.steps * step + validations * validation) / 3600
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     moments = 2 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
@@ -42,7 +48,7 @@ def estimate(
         [
             f"updates      {schedule.steps:,} of {schedule.batch} studies, at {step:.2f} s each",
             f"validations  {validations:,}, at {validation:.0f} s each",
-            f"hours        {(schedule.steps * step + validations * validation) / 3600:.2f}, unless --patience stops it "
+            f"hours        {hours:.3f}, unless --patience stops it "
             "sooner, and without labelling the reports or filling the feature cache",
             f"peak memory  {peak_gigabytes():.1f} GB on the {model.device.type}",
             f"disk         {tqdm.format_sizeof(4 * weights + moments + cache, 'B')}",

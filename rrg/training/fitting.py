@@ -9,38 +9,44 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import expit
 from torch import Tensor
 
-from mpo import MPO, unfitted_thresholds
-from rrg.core.observations import SENSITIVE, SUPPORT_DEVICES
+from mpo import MPO, NEVER
+from rrg.core.observations import NO_FINDING, SENSITIVE, SUPPORT_DEVICES
+from rrg.core.phrasebook import FINDINGS, URGENT
 from rrg.data.loader import Loader
 from rrg.metrics.clinical import example_scores
 from rrg.metrics.objectives import CLINICAL, DETAIL
 from rrg.training.batches import Labelled
 
-THRESHOLDS = np.arange(-3, 2.01, 0.1)  # the log-odds that are tried: probabilities of 0.05 to 0.88
-PLACE_SLOPES = torch.arange(0, 3, 0.05)  # those that are tried
-LEAST_DOUBT = 0.04  # a finding that is less likely than this may always be denied
+THRESHOLDS = np.arange(-30, 1) / 10  # the log-odds that are tried: probabilities of 0.05 to 0.5
+DETAIL_SLOPES = torch.arange(0, 3, 0.05)  # those that are tried
+EVIDENCE = 4.0  # nats by which the head must beat chance on validation, before it gives any side, any zone or any size
+FEWEST_CASES = 3  # in validation, before one finding gets that kind of detail
+UNLIKELY = 0.25  # a further finding may be denied below this probability
+LEAST_DOUBT = 0.04  # and one of the 13 below this, or half its usual probability, even where a miss matters most
+DENIED_URGENT = 0.1  # the share of an urgent finding's cases that denials may be expected to hide, at any preference
 PRIOR_STUDIES = 1000  # in calibration, the training reports' frequencies weigh as much as this many studies at most
 FAMILIAR_IMAGES = 4000
 FALSE_ALARMS = 0.01
 
 
 @torch.no_grad()
-def gather(model: MPO, images: Loader, read: Callable[[Tensor], Tensor], most: int = 0) -> tuple[list[int], Tensor]:
-    """The indices of up to `most` readable studies, spread evenly, and what `read` makes of their features."""
+def gather(model: MPO, images: Loader, read: Callable[..., Tensor], most: int = 0) -> tuple[list[int], Tensor]:
+    """The indices of up to `most` readable studies, spread evenly, and what `read` makes of features and indications."""
     every = -(-len(images.studies) // most) if most else 1
     indices, found = [], []
     for some, inputs in images.in_order(16, 0, every):
         indices += some
-        found.append(read(model.features(torch.from_numpy(inputs).to(model.device))).cpu())
+        reasons = model.indication_ids([images.studies[index].indication for index in some])
+        found.append(read(model.features(torch.from_numpy(inputs).to(model.device)), reasons).cpu())
     return indices, torch.cat(found)
 
 
 def centre_head(model: MPO, images: Loader) -> None:
     """A head that has yet to learn takes the training images' mean patch as its origin."""
-    findings = model.findings
-    if not findings.local.weight.any():
-        _, offsets = gather(model, images, lambda features: findings.normalised(features).mean(1), most=256)
-        findings.centre += offsets.mean(0).to(model.device)
+    head = model.findings
+    if not head.local.weight.any():
+        _, offsets = gather(model, images, lambda features, _: head.normalised(features).mean(1), most=256)
+        head.centre += offsets.mean(0).to(model.device)
 
 
 def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) -> None:
@@ -48,51 +54,64 @@ def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) 
 
     `training` is the training reports' labels. `override` is --threshold, or 0.
     """
-    findings, config = model.findings, model.config
+    head, objectives = model.findings, model.config.objectives
 
-    def read(features: Tensor) -> Tensor:
-        placed = [findings.place_scores(features).flatten(2)] if config.maps else []
-        return torch.cat([findings.scores(features)[..., None], *placed], dim=2)
+    def read(features: Tensor, reasons: Tensor) -> Tensor:
+        scores = head(features, reasons)
+        return torch.cat([scores.verdicts.mean(2, keepdim=True), scores.details.flatten(2)], dim=2)
 
     indices, found = gather(model, val.images, read)
-    scores, true, usual = found[..., 0], torch.from_numpy(val.labels[indices]), torch.from_numpy(training[..., 0])
-    slope, offset = _platt(scores, true[..., 0], usual)
-    thresholds = unfitted_thresholds(config.objectives, override or 0.5)
-    for index, name in enumerate(config.objectives):
-        if name in (*CLINICAL, DETAIL) and not (override and name in SENSITIVE):
-            thresholds[:, index] = best_thresholds(name, (slope * scores + offset).numpy(), true[..., 0].numpy() > 0)
-    findings.slope.copy_(slope)
-    findings.offset.copy_(offset)
-    findings.thresholds.copy_(thresholds)
-    if config.maps:
-        # An objective that minds a miss also withholds a denial, unless the image halves the finding's usual chance.
-        doubts = (usual.mean(0)[:, None] / 2).clamp(min=LEAST_DOUBT).logit()
-        findings.doubts.copy_(doubts.where(torch.tensor([name in SENSITIVE for name in config.objectives]), thresholds))
-        codes = (labels[..., 1:].long() for labels in (true, torch.from_numpy(training)))
-        slope, offset = _place_calibration(found[..., 1:].unflatten(2, (2, 3)), *codes)
-        findings.place_slope.copy_(slope)
-        findings.place_offset.copy_(offset)
+    true, usual = (torch.from_numpy(labels[:, : found.shape[1]]) for labels in (val.labels[indices], training))
+    # The further findings are fitted apart, as a head may see the 13 and none of those.
+    groups = zip(*(x[..., 0].tensor_split([NO_FINDING], dim=1) for x in (found, true, usual)), strict=True)
+    slope, offset = map(torch.cat, zip(*(_platt(*group) for group in groups), strict=True))
+    log_odds, chances = slope * found[..., 0] + offset, usual[..., 0].mean(0)
+
+    thresholds = torch.zeros(len(slope), len(objectives))
+    doubts = torch.full_like(thresholds, UNLIKELY).logit()
+    for index, name in enumerate(objectives):
+        if override and name in SENSITIVE:
+            thresholds[:NO_FINDING, index] = torch.tensor(override).logit()
+        elif name in (*CLINICAL, DETAIL):
+            among = log_odds[:, :NO_FINDING].numpy(), true[:, :NO_FINDING, 0].numpy() > 0
+            thresholds[:NO_FINDING, index] = best_thresholds(name, *among)
+        band = (chances / 2).clamp(min=LEAST_DOUBT).logit() if name in SENSITIVE else thresholds[:, index]
+        doubts[:NO_FINDING, index] = band[:NO_FINDING]
+
+    urgent, model.origin["urgent"] = torch.full_like(slope, NEVER), {}
+    for name, index in ((name, FINDINGS.index(name)) for name in URGENT):
+        ranked = log_odds[:, index].sort().values
+        hidden = ranked.sigmoid().cumsum(0) / ranked.sigmoid().sum()
+        doubts[index] = ranked[(hidden < DENIED_URGENT).sum()].minimum(torch.tensor(LEAST_DOUBT).logit())
+        urgent[index] = (2 * chances[index]).clamp(LEAST_DOUBT, 0.5).logit()
+        flagged, cases = log_odds[:, index] >= urgent[index], true[:, index, 0] > 0
+        counts = {"studies": len(cases), "flagged": flagged.sum(), "cases": cases.sum(), "found": flagged[cases].sum()}
+        model.origin["urgent"][name] = {what: int(count) for what, count in counts.items()}
+
+    details = _detail_calibration(found[..., 1:].unflatten(2, (-1, 3)), true[..., 1:].long(), usual[..., 1:].long())
+    head.settle(slope=slope, offset=offset, thresholds=thresholds, doubts=doubts, urgent=urgent, **details)
 
 
-def _place_calibration(scores: Tensor, codes: Tensor, training: Tensor) -> tuple[Tensor, Tensor]:
-    """The slopes and offsets under which the places' scores [N, 13, 2, 3] best predict the true `codes` [N, 13, 2].
+def _detail_calibration(scores: Tensor, codes: Tensor, training: Tensor) -> dict[str, Tensor]:
+    """The slopes and offsets under which the details' scores [N, K, kinds, 3] best predict the `codes` [N, K, kinds].
 
     A finding has few cases, so its slope leans on the others'. A slope of 0 leaves the `training` reports'
-    frequencies, with the commonest place brought down to the next, so that none is named out of habit.
+    frequencies, with the commonest value brought down to the next, so that none is given out of habit.
     """
 
     def symmetric(values: Tensor) -> Tensor:
-        values[:, 0, :2] = values[:, 0, :2].mean(1, keepdim=True)
+        values[:, :1, :2] = values[:, :1, :2].mean(2, keepdim=True)
         return values
 
+    codes, training = codes[..., : scores.shape[2]], training[..., : scores.shape[2]]
     usual = symmetric(F.one_hot(training, 4)[..., 1:].sum(0) + 2.0).log()
-    usual = usual.minimum(usual.median(2, keepdim=True).values)
     is_known, is_true = (codes > 0)[..., None], F.one_hot(codes, 4)[..., 1:]
     centre = symmetric((scores * is_known).sum(0) / is_known.sum(0).clamp(min=1))
-    fits = torch.stack([((s * (scores - centre) + usual).log_softmax(3) * is_true).sum((0, 3)) for s in PLACE_SLOPES])
-    common = PLACE_SLOPES[(fits.sum(1) - PLACE_SLOPES[:, None] ** 2).argmax(0)]
-    slope = PLACE_SLOPES[(fits - 4 * (PLACE_SLOPES[:, None, None] - common) ** 2).argmax(0)][..., None]
-    return slope, usual - slope * centre
+    fits = torch.stack([((s * (scores - centre) + usual).log_softmax(3) * is_true).sum((0, 3)) for s in DETAIL_SLOPES])
+    gain, common = (fits.sum(1) - fits[0].sum(0) - DETAIL_SLOPES[:, None] ** 2).max(0)
+    slope = DETAIL_SLOPES[(fits - 4 * (DETAIL_SLOPES[:, None, None] - DETAIL_SLOPES[common]) ** 2).argmax(0)]
+    slope = (slope * (gain > EVIDENCE))[..., None] * (is_known.sum(0) >= FEWEST_CASES)
+    return {"detail_slope": slope, "detail_offset": usual.minimum(usual.median(2, True).values) - slope * centre}
 
 
 @torch.enable_grad()
@@ -147,6 +166,10 @@ def best_thresholds(objective: str, logits: np.ndarray, true: np.ndarray) -> Ten
     return torch.tensor([best(totals, 4 * (THRESHOLDS - common) ** 2) for totals in tried])
 
 
+def familiar_images(model: MPO) -> int:
+    return min(FAMILIAR_IMAGES, max(500, 3 * len(model.familiarity.centre)))
+
+
 @torch.no_grad()
 def fit_familiarity(model: MPO, training: Sequence[Loader], val: Loader) -> dict[str, float]:
     """One Gaussian over the training images, and a limit that few of them and of half the validation images pass.
@@ -154,9 +177,13 @@ def fit_familiarity(model: MPO, training: Sequence[Loader], val: Loader) -> dict
     Returns the share of the other half that pass it.
     """
     familiarity = model.familiarity
-    most = min(FAMILIAR_IMAGES, max(500, 3 * len(familiarity.centre))) // len(training)
-    seen = torch.cat([gather(model, images, familiarity.summary, most)[1] for images in training]).double()
-    unseen = gather(model, val, familiarity.summary, FAMILIAR_IMAGES)[1].double()
+
+    def summary(features: Tensor, _: Tensor) -> Tensor:
+        return familiarity.summary(features)
+
+    most = familiar_images(model) // len(training)
+    seen = torch.cat([gather(model, images, summary, most)[1] for images in training]).double()
+    unseen = gather(model, val, summary, FAMILIAR_IMAGES)[1].double()
     centre = seen.mean(0)
     covariance = (seen - centre).T @ (seen - centre) / len(seen)
     shrinkage = len(centre) / len(seen) * covariance.diagonal().mean() / 10  # few images leave directions unexplored

@@ -10,34 +10,41 @@ import click
 from rrg.cli import option_name, section
 from rrg.core.errors import UserError
 
+Values = dict[str, Any]
+
 whole_number = click.IntRange
 COUNT, AMOUNT, SHARE = click.IntRange(min=1), click.FloatRange(0, 1e6), click.FloatRange(0, 1, max_open=True)
 
-# What a starting checkpoint fixes, what it fixes for an RL stage alone, and what it passes on as the default:
-# always, within the same --dataset, and on the very same --data.
+MODEL, DATA, STAGE, SCHEDULE = "The model", "The data", "The stage", "The stage's schedule"  # who owns a setting
+# Of the model's, what no later stage can change; of the model's and the data's, what RL cannot.
 FIXED = (
-    *("backbone", "weights", "image_size", "backbone_depth", "patch_grid"),
-    *("width", "layers", "heads", "feed_forward"),
+    "backbone",
+    "weights",
+    "image_size",
+    "backbone_depth",
+    "patch_grid",
+    "width",
+    "layers",
+    "heads",
+    "feed_forward",
 )
 FIXED_FOR_RL = ("text", "min_count", "max_length", "views", "indication")
-INHERITED = ("recipe", "text", "fusion", "indication", "findings_first")
-WITH_DATASET = (
-    *("sections", "min_count", "max_length", "views", "objectives", "labeler"),
-    *("alpha", "threshold", "freeze_backbone", "augment", "interval", "samples"),
-)
-WITH_DATA = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
+PATHS = ("data", "id_column", "image_column", "report_column", "image_root", "labels")
 
 
 class Preset(NamedTuple):
-    both: dict[str, Any]
-    mle: dict[str, Any]
-    rl: dict[str, Any]
+    both: Values
+    mle: Values
+    rl: Values
+
+    def of(self, stage: str) -> Values:
+        return self.both | getattr(self, stage)
 
 
-def flag(default: Any, kind: Any, text: str, heading: str = "") -> Any:
-    """A dataclass field that `options` makes a flag of. `kind` is a click type, or a list of choices."""
+def flag(default: Any, kind: Any, text: str, owner: str = "") -> Any:
+    """A dataclass field that `options` makes a flag of. An `owner` holds for the fields that follow too."""
     kind = click.Choice(kind) if isinstance(kind, list) else kind
-    return field(default=default, metadata={"type": kind, "help": text, "heading": heading})
+    return field(default=default, metadata={"type": kind, "help": text, "owner": owner})
 
 
 def options(settings: Any, presets: Mapping[str, Preset]) -> Callable[[Any], Any]:
@@ -45,15 +52,15 @@ def options(settings: Any, presets: Mapping[str, Preset]) -> Callable[[Any], Any
 
     def decorate(command: Any) -> Any:
         for setting in reversed(fields(settings)):
-            name, (kind, text, heading) = option_name(setting.name), setting.metadata.values()
+            name, (kind, text, owner) = option_name(setting.name), setting.metadata.values()
             names = f"{name}/--no-{name[2:]}" if kind is bool else name
             if setting.name in ("stage", "dataset"):
                 click.option(names, type=kind, help=text, required=True)(command)
             else:
                 shown = _defaults(setting.name, setting.default, presets)
-                click.option(names, type=kind, help=text + shown, hidden=not text, default=None)(command)
-            if heading:
-                section(heading)(command)
+                click.option(names, type=kind, help=text + shown, default=None)(command)
+            if owner:
+                section(owner)(command)
         return command
 
     return decorate
@@ -62,38 +69,32 @@ def options(settings: Any, presets: Mapping[str, Preset]) -> Callable[[Any], Any
 def _defaults(name: str, default: Any, presets: Mapping[str, Preset]) -> str:
     others = []
     for dataset, preset in presets.items():
-        mle = (preset.both | preset.mle).get(name, default)
-        rl = preset.rl.get(name, mle)
+        mle, rl = (preset.of(stage).get(name, default) for stage in ("mle", "rl"))
         others += [f"; {dataset} {mle}"] * (mle != default) + [f"; {dataset} rl {rl}"] * (rl != mle)
     return f"  [default: {default}{''.join(others)}]" if default != "" else ""
 
 
-def inherited(
-    earlier: dict[str, Any], flags: dict[str, Any], preset: dict[str, Any], recipe: Collection[str]
-) -> dict[str, Any]:
-    """What the starting checkpoint's `earlier` settings pass on. `recipe` names the settings that a recipe decides."""
-    is_rl = flags["stage"] == "rl"
-    fixed = FIXED + FIXED_FOR_RL if is_rl else FIXED
+def inherited(settings: Any, earlier: Values, usual: Values, typed: Values, by_recipe: Collection[str]) -> Values:
+    """What a starting checkpoint passes on. `earlier` are its settings, and `usual` those of its preset.
+
+    The model's always pass. On the same --dataset so do the data's, and those of the stage that were not its preset's.
+    """
+    fixed = FIXED + FIXED_FOR_RL * (typed["stage"] == "rl")
     for name in fixed:
-        if flags.get(name, earlier[name]) != earlier[name]:
+        if typed.get(name, earlier[name]) != earlier[name]:
             raise UserError(
-                f"the starting checkpoint has {option_name(name)} {earlier[name]}, not {flags[name]}; "
+                f"the starting checkpoint has {option_name(name)} {earlier[name]}, not {typed[name]}; "
                 "leave the flag out, or train another MLE stage"
             )
-    if is_rl and flags.get("findings") and not earlier["findings"]:
-        raise UserError("the starting checkpoint has no findings head; train its MLE stage with --findings")
-
-    chosen_anew = {"select"} if is_rl else {"select", "rehearsal"}
-    names = [*fixed, *INHERITED, *(set(recipe) - chosen_anew)]
-    if earlier["dataset"] == flags["dataset"]:
-        names += WITH_DATASET
-        if Path(flags.get("data", earlier["data"])).resolve() == Path(earlier["data"]).resolve():
-            names += WITH_DATA
-    if flags.get("recipe", earlier["recipe"]) != earlier["recipe"]:
-        names = [name for name in names if name not in recipe]
-    passed_on = {name: earlier[name] for name in names}
-    if is_rl and not earlier["findings"]:  # only the MLE stage can teach the decoder to follow a prompt
-        passed_on["findings"] = False
-    if not is_rl and "data" not in passed_on:  # other reports may be longer
-        passed_on["max_length"] = max(earlier["max_length"], preset["max_length"])
+    is_same_set = earlier["dataset"] == typed["dataset"]
+    is_same_data = is_same_set and Path(typed.get("data", earlier["data"])).resolve() == Path(earlier["data"]).resolve()
+    is_same_recipe = typed.get("recipe", earlier["recipe"]) == earlier["recipe"]
+    passed_on, owner = {}, ""
+    for setting in fields(settings):
+        name, owner = setting.name, setting.metadata["owner"] or owner
+        value = earlier.get(name, usual[name])
+        passes = {MODEL: True, DATA: is_same_data if name in PATHS else is_same_set}
+        passes[STAGE] = is_same_set and value != usual[name]
+        if name in fixed or (passes.get(owner) and (is_same_recipe or name not in by_recipe)):
+            passed_on[name] = value
     return passed_on

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-import mpo
-from mpo import current_names, lasting_names, read_description, read_tensors, with_own_thresholds, write_tensors
+from mpo import MPO, current_names, lasting_names, read_description, read_tensors, write_tensors
 from rrg.core.errors import UserError, log
+from rrg.core.observations import NO_FINDING
 from rrg.data.splits import fingerprint, has_changed
 from rrg.data.studies import Dataset
 from rrg.training.batches import Data
@@ -25,17 +25,14 @@ from rrg.training.run_folder import RUN_FORMAT, StageFolder
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def code_hash(trainer: Path) -> str:
-    """Of the files that decide a loss or a validation score: the trainer, the model and the modules that they call."""
-    package = Path(__file__).parent.parent
-    modules = sorted(file for name in ("training", "metrics", "reading") for file in (package / name).glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in [trainer, Path(mpo.__file__), *modules])).hexdigest()
-
-
 def fingerprints(data: Data) -> dict[str, str]:
     """Of what updates are drawn from, wherever its files lie."""
     found = {"data": fingerprint([*data.train.images.studies, *data.val.images.studies])}
-    return found | {"labels": fingerprint(data.labelled.images.studies, data.labelled.labels) if data.labelled else ""}
+    return found | {
+        "labels": fingerprint(data.labelled.images.studies, data.labelled.labels[:, :NO_FINDING, :3])
+        if data.labelled
+        else ""
+    }
 
 
 def saved_step(folder: StageFolder, dataset: Dataset, marks: dict[str, str], steps: int) -> int:
@@ -77,21 +74,36 @@ def save_state(path: Path, model: Any, optimizer: optim.Optimizer, step: int, ma
     for part in ("model", *MOMENTS):
         parts[part] = lasting_names(model.extractor.network, parts[part])
     tensors = {f"{part}/{name}": tensor for part in parts for name, tensor in parts[part].items()}
-    write_tensors(path, tensors, {"format": RUN_FORMAT, "step": step} | marks)
+    write_tensors(path, tensors, {"format": RUN_FORMAT, "step": step, "model": model.description} | marks)
 
 
-def load_state(path: Path, model: Any, optimizer: optim.Optimizer) -> None:
+def resumed_model(folder: StageFolder, settings: dict[str, Any], dataset: Dataset) -> MPO:
+    """The model of a stage's state, with its weights. An earlier release described it only in the best checkpoint."""
+    state = read_description(folder.state, RUN_FORMAT)
+    if "model" in state or folder.best.exists():
+        model = MPO.described(state.get("model") or read_description(folder.best, MPO.FORMAT))
+    else:
+        from rrg.earlier import as_begun
+
+        model = as_begun(state["format"], settings, dataset)
+    model.restore(_parts(folder.state)[0]["model"])
+    return model
+
+
+def _parts(path: Path) -> tuple[dict[str, dict[str, Tensor]], dict[str, Any]]:
     tensors, description = read_tensors(path, RUN_FORMAT)
     parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         part, _, name = key.partition("/")
         parts[part][name] = tensor
-    for part in ("model", *MOMENTS):
-        parts[part] = current_names(model.extractor.network, parts[part])
-    model.load_state_dict(
-        model.state_dict() | with_own_thresholds(parts["model"])
-    )  # format 1 lacks what validation fits
+    return parts, description
 
+
+def load_state(path: Path, model: MPO, optimizer: optim.Optimizer) -> None:
+    parts, description = _parts(path)
+    model.restore(parts["model"])
+    for moment in MOMENTS:
+        parts[moment] = current_names(model.extractor.network, parts[moment])
     for name, parameter in model.named_parameters():
         if name in parts["exp_avg"]:
             # The fused optimiser walks memory in order, so a moment needs its parameter's layout.

@@ -1,10 +1,12 @@
 """The run folder: where a stage keeps its settings, best checkpoint, resumable state and log."""
 
 import filecmp
+import hashlib
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,27 @@ from rrg.cli import option_name
 from rrg.core.errors import UserError, log
 from rrg.core.files import read_versioned_json, write_json
 from rrg.core.folders import atomic_folder
-from rrg.training.migrations import upgraded_record
 
-RUN_FORMAT = 3
+RUN_FORMAT = 4
 
 # What may differ when a stage goes on: its length, its rates, and where its files lie.
 CHANGEABLE = ("epochs", "steps", "patience", "lr", "backbone_lr", "lr_decay", "data", "image_root", "labels")
+
+
+def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
+    """A stage's settings, with what an earlier release did where it had no such setting."""
+    is_default = settings["recipe"] == "default"
+    lacking = dict.fromkeys(("id_column", "image_column", "report_column", "image_root", "labels"), "")
+    lacking |= {"backbone_depth": 0, "patch_grid": 0, "indication": False, "validate_every": 2000, "patience": 0}
+    lacking |= {"kl": 0.003 * is_default, "balance": is_default, "small": False, "frontal_only": False}
+    return lacking | settings | ({"threshold": 0.0} if "kl" not in settings and settings["threshold"] == 0.2 else {})
+
+
+def code_hash(*scripts: Path) -> str:
+    """Of these files, and of the modules that decide a label, a loss or a validation score."""
+    package = Path(__file__).parent.parent
+    modules = sorted(file for name in ("training", "metrics", "reading") for file in (package / name).glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in [*scripts, *modules])).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -52,25 +69,20 @@ class StageFolder:
         return self.state.exists() or self.best.exists()
 
     def read_record(self) -> dict[str, Any]:
-        return upgraded_record(read_versioned_json(self.record, RUN_FORMAT))
+        record = read_versioned_json(self.record, RUN_FORMAT)
+        return {"changes": []} | record | {"settings": upgraded(record["settings"])}
 
     def note(self, **fields: Any) -> None:
         write_json(self.record, self.read_record() | {"format": RUN_FORMAT} | fields)
 
-    def resumed_flags(self, flags: dict[str, Any]) -> dict[str, Any]:
-        """The flags, with the stage's own values for those that were left out and may change or had other defaults."""
-        record = self.read_record()
-        kept = {name: record["settings"][name] for name in [*CHANGEABLE, *record.get("keeps", ())]}
-        return kept | ({"steps": 0} if "epochs" in flags else {}) | flags
-
-    def changes(self, settings: dict[str, Any], retired: tuple[str, ...]) -> dict[str, list[Any]]:
+    def changes(self, settings: dict[str, Any]) -> dict[str, list[Any]]:
         """Each setting that differs from the stage's, as [before, now]. Those that would spoil the run are refused."""
         before = self.read_record()["settings"]
         changes = {name: [before[name], now] for name, now in settings.items() if before.get(name, now) != now}
         refused = [
             f"{name if name == 'processes' else option_name(name)} {old} -> {new}"
             for name, (old, new) in changes.items()
-            if name not in CHANGEABLE + retired or (name == "labels" and not (old and new))
+            if name not in CHANGEABLE or (name == "labels" and not (old and new))
         ]
         if refused:
             raise UserError(
@@ -116,20 +128,21 @@ class StageFolder:
             history.append({"after_step": step} | changes)
             log.info("from here on: %s", ", ".join(f"{option_name(name)} {now}" for name, (_, now) in changes.items()))
         self.note(finished=False, version=__version__, settings=settings, changes=history)
-        if not step:  # it starts over, with today's model
-            self.note(begun_in=None)
 
     def open(self, settings: dict[str, Any], start: Path | None, code: str) -> None:
-        """Make the folder ready for a new stage, which discards what it held."""
+        """Make the folder ready for a new stage, which discards what it held. What came of that is set aside."""
+        run = self.path.parent
+        if self.path.name == "mle" and self.started and (run / "rl").exists():
+            aside = next(path for number in count(1) if not (path := run / f"earlier-rl-{number}").exists())
+            (run / "rl").rename(aside)
+            if (run / "evaluation").exists() and not (aside / "evaluation").exists():
+                (run / "evaluation").rename(aside / "evaluation")
+            log.info("the RL stage came from the MLE stage that is replaced, and is now %s", aside)
         with atomic_folder(self.path) as fresh:
             if start:
                 shutil.copyfile(start, fresh / self.initial.name)
             record = {"format": RUN_FORMAT, "finished": False, "version": __version__, "code": code}
             write_json(fresh / self.record.name, record | {"settings": settings, "changes": []})
-        if self.path.name == "mle" and self.path.with_name("rl").exists():
-            log.warning(
-                "%s still comes from the earlier MLE stage; train it again with --overwrite", self.path.with_name("rl")
-            )
 
 
 @contextmanager

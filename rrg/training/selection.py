@@ -43,21 +43,15 @@ class Selection:
         """`code` is the hash of the training code."""
         self.folder, self.schedule, self.model, self.data, self.code = folder, schedule, model, data, code
         self.objectives = model.config.objectives if folder.path.name == "rl" else ()
-        self.start: Validation | None = None
+        self.start: Scores = folder.read_record().get("start", {})  # those of the starting checkpoint
         self.best, self.best_step = -math.inf, 0
 
     def _origin(self) -> dict[str, Any]:
         return read_checkpoint_description(self.folder.best)["origin"]
 
-    def stored_reward(self) -> dict[str, Any] | None:
-        """The reward's constants, which hold for the whole stage unless its code changes."""
-        record = self.folder.read_record()
-        return record.get("reward") if record.get("code") == self.code else None
-
     def recall(self, validate: Callable[[], Validation], ranks: Ranks) -> None:
-        """Score the model as the start, and take up the best checkpoint so far. This may change the model's weights."""
+        """Take up the best checkpoint so far. This may change the model's weights."""
         folder, is_other_code = self.folder, self.folder.read_record().get("code") != self.code
-        self.start = validate() if folder.initial.exists() else None
         if ranks.first and folder.best.exists() and folder.earlier_best.exists():
             folder.earlier_best.replace(folder.best)
         ranks.wait()
@@ -77,7 +71,7 @@ class Selection:
     def _save(self, step: int, scores: Scores) -> None:
         model, data = self.model, self.data
         model.origin |= {"step": step, "score": self.best, "validation": scores}
-        if model.config.familiarity:
+        if model.familiarity:
             seen = [source.images for source in (data.train, data.labelled) if source]
             model.origin["familiarity"] = fit_familiarity(model, seen, data.val.images)
         model.save(self.folder.best)
@@ -85,9 +79,10 @@ class Selection:
     def offer(self, step: int, validation: Validation) -> bool:
         """Keep the model if it is the best so far, and say whether it was."""
         if not step:
-            self.start = validation
+            self.start = validation.scores
+            self.folder.note(start=self.start)
         elif self.start and self.objectives:
-            self._warn_of_collapse(self.start.scores, validation.scores)
+            self._warn_of_collapse(self.start, validation.scores)
         if validation.score <= self.best:
             return False
         if not self.schedule.is_regular(step) and self.best > -math.inf:
@@ -112,15 +107,15 @@ class Selection:
         if now["distinct_reports"] == 1:
             signs.append("every image and preference gets the same report")
         if signs:
-            log.warning("the model may have collapsed: %s; a lower --lr or a higher --kl may help", "; ".join(signs))
+            log.warning("the model may have collapsed: %s; a lower --lr or some --kl may help", "; ".join(signs))
 
     def compare_with_start(self) -> None:
         origin = self._origin()
-        if not self.start or "validation" not in origin:
+        if not self.start:
             return
         if not origin["step"]:
             log.warning("this stage never beat its starting checkpoint on validation, so that stays the best one")
         for name in self.objectives:
-            before, after = self.start.scores[name], origin["validation"][name]
+            before, after = self.start[name], origin["validation"][name]
             if round(after, 3) < round(before, 3):
                 log.warning("on validation, %s at its own corner is %.3f, below the start's %.3f", name, after, before)

@@ -1,27 +1,25 @@
 """The model that a stage starts with: a new one, or a checkpoint's weights under this stage's settings and data."""
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from mpo import FORMAT_1_CONFIG, MPO, Config, read_checkpoint_description
+from mpo import MPO, Config, read_checkpoint_description
 from rrg.core.errors import UserError, log
-from rrg.core.vocabulary import Vocabulary, indication_words, whole
-from rrg.data.studies import Dataset
+from rrg.core.vocabulary import SEPARATOR, UNKNOWN, indication_words, parts
+from rrg.data.studies import Dataset, Study, person
 from rrg.metrics.objectives import parse_objectives
-from rrg.reading.text import CLEANING, tokenize
-from rrg.training import rehearsal
+from rrg.reading.lexicon import REASONS
+from rrg.reading.phrasebook import make_phrasebook
+from rrg.reading.text import CLEANING, sentence_texts, tokenize
 from rrg.training.backbones import find_backbone
-from rrg.training.migrations import upgraded_settings
-from rrg.training.run_folder import StageFolder
+from rrg.training.run_folder import upgraded
 
 SIZES = ("width", "layers", "heads", "feed_forward", "backbone_depth", "patch_grid")
-ADJUSTABLE = ("max_length", "views", "dropout", "patch_dropout", "fusion", "alpha", "modulation", "findings")
-BY_TOKEN = ("decoder.embed.weight", "decoder.out.weight", "decoder.out.bias")
+ADJUSTABLE = ("max_length", "views", "dropout", "patch_dropout", "fusion", "alpha")
+BY_TOKEN = ("decoder.embed.weight", "decoder.out.weight", "decoder.out.bias", "findings.words")
 INDICATION_WORDS = 24
 
 
@@ -29,89 +27,86 @@ def trained_with(checkpoint: Path) -> dict[str, Any]:
     """The settings of the stage that wrote a checkpoint."""
     if not (settings := read_checkpoint_description(checkpoint)["origin"].get("settings")):
         raise UserError(f"{checkpoint} does not say how it was trained; give --init a checkpoint that train.py wrote")
-    return upgraded_settings(settings)
+    return upgraded(settings)
 
 
-def starting_model(
-    settings: Mapping[str, Any], dataset: Dataset, start: Path | None, resumed: StageFolder | None = None
-) -> MPO:
-    """A stage that is `resumed` goes on with the model that its release built."""
+def starting_model(settings: Mapping[str, Any], dataset: Dataset, start: Path | None) -> MPO:
+    """An MLE stage makes today's model. RL goes on with the kind of model that it is given."""
     earlier = MPO.load(start) if start else None
-    fields: dict[str, Any] = {name: settings[name] for name in ADJUSTABLE} | {
-        "objectives": parse_objectives(settings["objectives"]),
-        "familiarity": settings["findings"],
-        "indication": INDICATION_WORDS if settings["indication"] else 0,
-    }
-    if earlier:
-        config = replace(earlier.config, **fields)
-    else:
-        backbone = find_backbone(settings["backbone"], settings["weights"], settings["image_size"])
-        fields |= {name: settings[name] for name in SIZES}
-        config = Config((), preprocessing=backbone.preprocessing, backbone=backbone.architecture, **fields)
-    config = replace(config, preprocessing=replace(config.preprocessing, equalize=dataset.equalized))
-    if settings["stage"] == "mle":
-        config = replace(_with_words(config, settings, dataset), maps=settings["findings"])
-    if resumed and resumed.best.exists():
-        config = MPO.load(resumed.best).config
-    elif resumed and (begun_in := resumed.read_record().get("begun_in")):
-        config = _as_begun(config, earlier, begun_in, settings, dataset)
-    if config.maps:  # they need a square of patches, where a start of format 1 has a row
-        config = replace(config, head_grid=Config.head_grid, prefix_tokens=False)
+    fields: dict[str, Any] = {name: settings[name] for name in (*SIZES, *ADJUSTABLE)}
+    fields |= {"objectives": parse_objectives(settings["objectives"])}
+    fields |= {"indication": INDICATION_WORDS if settings["indication"] else 0}
+    seer: Any = (
+        earlier.config if earlier else find_backbone(*(settings[x] for x in ("backbone", "weights", "image_size")))
+    )
+    fields |= {"backbone": seer.backbone, "preprocessing": replace(seer.preprocessing, equalize=dataset.equalized)}
 
-    model = MPO(config, {"weights": earlier.origin["weights"] if earlier else backbone.source})
+    if earlier and settings["stage"] == "rl":
+        if settings["findings"] and not earlier.findings:
+            raise UserError("the starting checkpoint has no findings head; train its MLE stage with --findings")
+        model = earlier.altered(settings["findings"], **fields)
+    else:
+        known = earlier.config.vocabulary if earlier else ()
+        model = MPO(Config(**fields, **_language(settings, dataset.splits["train"], known)))
     if earlier:
+        model.origin = {"weights": earlier.origin["weights"]}
         model.origin["earlier"] = [*earlier.origin.get("earlier", []), earlier.origin["settings"]]
         _take_over(model, earlier)
     else:
-        backbone.load_into(model.extractor.network)
+        model.origin = {"weights": seer.source}
+        seer.load_into(model.extractor.network)
     return model
 
 
-def _with_words(config: Config, settings: Mapping[str, Any], dataset: Dataset, clinical: str = CLEANING) -> Config:
-    """The training reports' words join the vocabulary."""
+def _language(settings: Mapping[str, Any], studies: Sequence[Study], known: Sequence[str]) -> dict[str, Any]:
+    """The cleaning, phrasebook and vocabulary. With a phrasebook, every word is one of rrg.reading.lexicon."""
     r2gen = "r2gen-mimic" if settings["dataset"] == "mimic" else "r2gen-iu"
-    cleaning, studies = clinical if settings["text"] == "clinical" else r2gen, dataset.splits["train"]
-    texts = (tokenize(study.report, cleaning, study.impression) for study in studies)
-    reasons = (indication_words(study.indication) for study in studies if settings["indication"])
-    words = set(Vocabulary.build(chain(texts, reasons), settings["min_count"]).tokens)
-    if settings["findings"] and settings["rehearsal"]:
-        words |= rehearsal.WORDS
-    known, new = config.vocabulary, sorted(words - set(config.vocabulary))
-    if known:
-        log.info("the checkpoint's vocabulary of %s tokens grows by %s", f"{len(known):,}", f"{len(new):,}")
-    return replace(config, vocabulary=(*known, *new), cleaning=cleaning)
+    cleaning, least = CLEANING if settings["text"] == "clinical" else r2gen, settings["min_count"]
+
+    def tokens(study: Study) -> list[str]:
+        return tokenize(study.report, cleaning, study.impression)
+
+    def reason(study: Study) -> list[str]:
+        return indication_words(study.indication) if settings["indication"] else []
+
+    if settings["findings"]:
+        said = _patients(studies, lambda study: (one for part in parts(tokens(study)) for one in sentence_texts(part)))
+        book = make_phrasebook(said, least)
+        words = {word for phrase in book for word in phrase.text.split()}
+        words |= REASONS & {word for word, count in _patients(studies, reason).items() if count >= least}
+    else:
+        if settings["text"] == "r2gen":  # the field counts uses
+            counts = Counter(word for study in studies for word in tokens(study) + reason(study))
+        else:
+            counts = _patients(studies, lambda study: tokens(study) + reason(study))
+        book, words = (), {UNKNOWN, *known, *(word for word, count in counts.items() if count >= least)}
+    words = words - {SEPARATOR} | {SEPARATOR for study in studies if study.impression}
+    return {"cleaning": cleaning, "phrasebook": book, "vocabulary": tuple(sorted(words))}
 
 
-def _as_begun(
-    config: Config, earlier: MPO | None, begun_in: int, settings: Mapping[str, Any], dataset: Dataset
-) -> Config:
-    """Neither release had maps. The first took a start's words and pixels as they were, and set no impression apart."""
-    config = replace(config, maps=False)
-    if begun_in > 1:
-        return config
-    if earlier:
-        kept = ("vocabulary", "cleaning", "preprocessing")
-        return replace(config, **{name: getattr(earlier.config, name) for name in kept})
-    config = _with_words(replace(config, vocabulary=(), **FORMAT_1_CONFIG), settings, dataset, "clinical")
-    return replace(config, vocabulary=tuple(whole(config.vocabulary)))
+def _patients(studies: Sequence[Study], items: Callable[[Study], Iterable[str]]) -> Counter[str]:
+    """For each item, the number of patients who have it."""
+    by_patient = defaultdict(list)
+    for study in studies:
+        by_patient[person(study)].append(study)
+    return Counter(item for own in by_patient.values() for item in {item for study in own for item in items(study)})
 
 
 def _take_over(model: MPO, earlier: MPO) -> None:
     """Load the earlier model's weights. What no longer fits starts afresh."""
-    before, config = earlier.config, model.config
+    before, config, fresh = earlier.config, model.config, model.state_dict()
     afresh: tuple[str, ...] = ("findings.thresholds", "findings.doubts")
-    if before.objectives != config.objectives:
-        afresh += ("fusion.expand.weight", "modulation.")
-    if before.maps != config.maps:
-        afresh += ("findings.",)
-    if before.views != config.views:
-        afresh += ("findings.head.",)
-    if before.fusion != config.fusion:
-        afresh += ("fusion.",)
-        if before.fusion != "none":
-            log.warning("the starting checkpoint's fusion is dropped; train a shared MLE stage with --fusion none")
-    kept = {name: tensor for name, tensor in earlier.state_dict().items() if not name.startswith(afresh)}
-    fresh, known = model.state_dict(), len(earlier.vocabulary)
-    for name in BY_TOKEN:
-        kept[name] = torch.cat([kept[name], fresh[name][known:]])
-    model.load_state_dict(kept, strict=False)
+    if type(model) is not type(earlier):
+        afresh += ("findings.", "fusion.")
+    if (before.objectives, before.fusion) != (config.objectives, config.fusion):
+        afresh += ("fusion.", "modulation.")
+        if earlier.origin["settings"]["stage"] == "rl":
+            log.warning("what the starting checkpoint has learned of its preference is dropped")
+    kept = {
+        name: tensor for name, tensor in earlier.state_dict().items() if name in fresh and not name.startswith(afresh)
+    }
+    shared = sorted({*config.vocabulary} & {*before.vocabulary})
+    ours, theirs = ([0, *one.vocabulary.known(shared)] for one in (model, earlier))
+    for name in kept.keys() & BY_TOKEN:
+        fresh[name][ours] = kept.pop(name)[theirs]
+    model.load_state_dict({name: x for name, x in kept.items() if x.shape == fresh[name].shape}, strict=False)

@@ -5,10 +5,12 @@ import pytest
 import torch
 from tiny import tiny_model
 
+from rrg.core.observations import UNLIKELY
+from rrg.core.phrasebook import FINDINGS
 from rrg.data.loader import Loader
 from rrg.data.studies import Study
 from rrg.training.fitting import Labelled, best_thresholds, calibrate, fit_familiarity
-from train import Additions, Settings
+from train import head_loss
 
 
 def images(features):
@@ -22,7 +24,9 @@ def drawn(count, seed):
     features = rng.normal(size=(count, 4, 64)).astype(np.float32)
     features[..., :13] += 3 * (there[:, None] & (patch[:, None] == np.arange(4)[:, None]))
     patch[:, 6:] = rng.integers(4, size=(count, 7))
-    labels = np.stack([there, 1 + patch % 2, 1 + patch // 2 * 2], axis=2) * there[..., None]
+    labels = np.stack([there, 1 + patch % 2, 1 + patch // 2 * 2, rng.integers(1, 4, patch.shape)], axis=2)
+    labels = np.pad(labels * there[..., None], [(0, 0), (0, len(FINDINGS) - 13), (0, 0)])
+    labels[:, -1, 0] = rng.random(count) < 0.3  # and a further finding that no image shows
     return Labelled(images(features), labels.astype(np.float32)), torch.from_numpy(features)
 
 
@@ -33,10 +37,10 @@ def small_model(**changes):
 @pytest.fixture(scope="module")
 def fitted():
     model, (train, features), (val, _) = small_model(), drawn(600, 0), drawn(300, 2)
-    optimizer, additions = torch.optim.Adam(model.findings.parameters(), 0.05), Additions(model, Settings(), None)
+    optimizer = torch.optim.Adam(model.findings.parameters(), 0.05)
     for _ in range(60):
         optimizer.zero_grad()
-        additions.head_loss(features, train.labels).backward()
+        head_loss(model, features, None, train.labels).backward()
         optimizer.step()
     calibrate(model, val, train.labels, 0)
     return model.findings.requires_grad_(False), *drawn(3000, 3)
@@ -44,25 +48,19 @@ def fitted():
 
 def test_the_probabilities_are_calibrated(fitted):
     findings, test, features = fitted
-    probabilities = findings.probabilities(features).numpy()
+    probabilities = findings.log_odds(findings(features)).sigmoid().numpy()
     for low, high in ((0, 0.1), (0.1, 0.3), (0.3, 1)):
         chosen = (low < probabilities) & (probabilities <= high)
         assert test.labels[..., 0][chosen].mean() == pytest.approx(probabilities[chosen].mean(), abs=0.05)
 
 
-def test_places_are_prompted_where_they_can_be_seen_and_not_where_they_are_noise(fitted):
+def test_details_are_given_where_they_can_be_seen_and_not_where_they_are_noise(fitted):
     findings, test, features = fitted
-    there, given, true = test.labels[..., 0] > 0, findings.places(features).numpy(), test.labels[..., 1:]
+    given, true = findings.sure_details(findings(features)).numpy()[:, :13], test.labels[:, :13, 1:]
+    there = test.labels[:, :13, 0] > 0
     seen, guessed = there & (np.arange(13) < 6), there & (np.arange(13) >= 6)
-    assert ((given == true)[seen].mean(0) > 0.75).all() and (given[guessed] > 0).mean() < 0.1
-
-
-def test_the_prompt_states_doubts_or_allows_a_denial(fitted):
-    findings, _, features = fitted
-    prompt = findings.likely(features, torch.eye(2).expand(len(features), 2, 2)).unflatten(2, (8, 13)) > 0.5
-    stated, undenied, chance = prompt[:, :, 0], prompt[:, :, 1], findings.probabilities(features)[:, None]
-    assert undenied.any() and not (stated & undenied).any() and (stated | undenied | (chance < 0.13))[:, 1].all()
-    assert (prompt[:, :, 3] == (findings.places(features)[:, None, :, 0] == 2)).all()
+    assert ((given == true)[seen].mean(0)[:2] > 0.75).all() and (given[guessed] > 0).mean() < 0.1
+    assert not given[..., 2].any() and (findings.log_odds(findings(features))[:, -1] > 0).float().mean() < 0.01
 
 
 def test_each_objective_gets_its_own_threshold():
@@ -110,3 +108,10 @@ def test_false_alarms_are_counted_on_images_that_did_not_set_the_limit():
     seen, unseen = np.random.default_rng(0).normal(size=(2, 300, 4, 64)).astype(np.float32)
     unseen[1::2] *= 3
     assert fit_familiarity(small_model(), [images(seen)], images(unseen))["false_alarms"] > 0.9
+
+
+def test_no_preference_denies_many_pneumothoraces_though_the_fluent_one_denies_other_findings(fitted):
+    findings, test, features = fitted
+    calls = findings.calls(findings.log_odds(findings(features)), torch.eye(2).expand(len(features), 2, 2))
+    denied = [(calls[test.labels[:, index, 0] > 0, :, index] == UNLIKELY).float().mean(0) for index in (8, 9)]
+    assert denied[0].max() < 0.15 < denied[1][0] and denied[1][1] < denied[1][0]

@@ -23,6 +23,8 @@ def schedule(studies, **settings):
 )
 def test_collapse_is_warned_of_while_training(tmp_path, caplog, change, warning):
     folder, model = StageFolder(tmp_path / "rl"), tiny_model(findings=False, backbone_depth=1)
+    model.familiarity = None
+    folder.open(vars(Settings()), None, code="")
     selection = Selection(folder, schedule(16), model, None, "")
     assert selection.offer(0, Validation(1, START)) and not selection.offer(1, Validation(0, START | change))
     assert model.origin["step"] == 0

@@ -19,21 +19,23 @@ from mpo import MPO
 from rrg.core.vocabulary import END
 from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, shuffled_batches
-from rrg.data.studies import Study
+from rrg.data.studies import Dataset, Study
 from rrg.training.batches import Batch, jittered, mirrored_features
 from rrg.training.fitting import centre_head
 from rrg.training.processes import Ranks
+from rrg.training.run_folder import find_checkpoint
 from rrg.training.start import starting_model
 from train import Settings, resolve
 
-PLAIN = {"flaw_penalty": 0, "kl": 0, "augment": False}
+PLAIN = {"augment": False}
 MANUAL = ROOT / "docs/training.md"
 CPU = Ranks(torch.device("cpu"))
 
 
 def labelled_stage(model, studies, folder, **settings):
-    stage = train.Stage(model, Settings(**settings))
-    stage.references.label(studies, folder, CPU)
+    model.save(folder / "start.safetensors")
+    stage = train.Stage(model, Settings(**settings), folder / "start.safetensors")
+    stage.references.label(studies, folder, CPU, code="")
     return stage
 
 
@@ -63,34 +65,10 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline, tmp_path):
     studies, count = [Study("", (), "a")], 8000
     stage = labelled_stage(model, studies, tmp_path, stage="rl", interval=0.5, baseline=baseline, **PLAIN)
     stage.reward = lambda pairs: np.array([rows[pair.made.text] for pair in pairs])
+    stage.reward.scales = [1, 1]
     batch = Batch(features.expand(count, -1, -1), studies * count)
-    (stage.train()(batch, 1)["loss"] / count).backward()
+    (stage.train()(batch)["loss"] / count).backward()
     assert (gradient(model) - exact).norm() < 0.1 * exact.norm()
-
-
-@torch.no_grad()
-def test_sharpening_brings_an_unsure_model_to_the_entropy_and_its_start_with_it(tmp_path):
-    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 64
-    features = torch.randn(64, 4, 512)
-    stage = labelled_stage(model, studies, tmp_path, stage="rl", entropy=0.8, augment=False).train()
-    memory = model.encode(features, train.equal_weights(model, 64))
-
-    def entropy():
-        samples = model.sample(memory, 4)
-        return -model.log_probs(memory, samples).gather(2, samples[..., None])[train.was_drawn(samples)].mean()
-
-    greedy = model.sample(memory, 1, greedy=True)
-    assert entropy() > 1.1
-    stage.additions.sharpen(stage.additions.temperature(features))
-    assert 0.55 < entropy() < 0.95
-    assert torch.equal(model.sample(memory, 1, greedy=True), greedy)
-    assert stage(Batch(features, studies), 1)["kl"].item() == pytest.approx(0, abs=1e-3)
-
-
-@pytest.mark.parametrize("entropy", [0, 3])
-def test_a_model_that_is_sure_enough_is_not_sharpened(entropy):
-    stage = train.Stage(tiny_model(), Settings(stage="rl", entropy=entropy))
-    assert stage.additions.temperature(torch.randn(8, 4, 512)) == 1
 
 
 @torch.no_grad()
@@ -112,57 +90,40 @@ def test_every_part_learns_under_bf16_autocast(stage, tmp_path):
     trainer.mixed_precision = True
     before = {name: value.clone() for name, value in model.named_parameters()}
     trainer.update(Batch(noise(4), studies), step=200, epoch=0)
-    idle = {"mle": {"modulation.weight", "fusion.expand.weight"}, "rl": set()}
+    idle = {name for name in before if name.startswith("fusion.") and stage == "mle" and not name.endswith("key.bias")}
     unchanged = {name for name, value in model.named_parameters() if torch.equal(value, before[name])}
-    assert {name for name in unchanged if not name.endswith("key.bias")} == idle[stage]
+    assert {name for name in unchanged if not name.endswith("key.bias")} == idle
 
 
 def test_labels_without_reports_train_the_head_where_they_are_known(tmp_path):
     model, studies = tiny_model(), [Study("", (), "large effusion")] * 2
-    stage, labels = labelled_stage(model, studies, tmp_path, augment=False).eval(), np.tile([np.nan, 0, 0], (2, 13, 1))
+    stage, labels = (
+        labelled_stage(model, studies, tmp_path, augment=False).eval(),
+        np.tile([np.nan, 0, 0, 0], (2, 35, 1)),
+    )
     labels[:, 3, 0] = 1
     alone, joined = (
-        torch.autograd.grad(stage(Batch(noise(2), studies, more), 1)["loss"], model.findings.head.bias)[0]
+        torch.autograd.grad(stage(Batch(noise(2), studies, more))["loss"], model.findings.whole.bias)[0]
         for more in (None, (noise(2), labels))
     )
     assert (joined - alone).nonzero().tolist() == [[3]]
 
 
-def test_validation_never_writes_from_the_true_findings(tmp_path):
-    model, studies = tiny_model(), [Study("", (), "large effusion")] * 2
-    stage, prompts = labelled_stage(model, studies, tmp_path, stage="rl").eval(), []
-    model.findings.offset -= 1e4
-    model.findings.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0][..., :13].max()))
-    train.validate_rl(stage, [(torch.randn(2, 4, 512), studies)], CPU)
-    assert prompts and max(prompts) == 0
-
-
-def test_without_fusion_training_prompts_as_inference_does(tmp_path):
-    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 8
-    model.findings.head.weight.data.zero_()
-    stage, prompts = labelled_stage(model, studies, tmp_path, stage="rl", **PLAIN).train(), []
-    model.findings.register_forward_pre_hook(lambda _, inputs: prompts.append(inputs[0]))
-    features = torch.randn(8, 4, 512)
-    stage(Batch(features, studies), 1)
-    model.generate(features, [(0, 1)])
-    assert torch.equal(*prompts)
-
-
 def test_kl_is_nothing_at_the_start_and_pulls_back_to_it(tmp_path):
-    model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 4
+    model, studies = tiny_model(fusion="none", findings=False), [Study("", (), "large effusion")] * 4
     stage = labelled_stage(model, studies, tmp_path, stage="rl", kl=1000, augment=False).train()
-    assert stage(Batch(torch.randn(4, 4, 512), studies), 1)["kl"].item() == pytest.approx(0, abs=1e-4)
+    assert stage(Batch(torch.randn(4, 4, 512), studies))["kl"].item() == pytest.approx(0, abs=1e-4)
     model.decoder.out.bias.data[5] += 3
-    stage(Batch(torch.randn(4, 4, 512), studies), 1)["loss"].backward()
+    stage(Batch(torch.randn(4, 4, 512), studies))["loss"].backward()
     assert model.decoder.out.bias.grad.argmax() == 5
 
 
 def test_kl_sees_a_backbone_that_drifts(tmp_path):
     model, studies = tiny_model(fusion="none"), [Study("", (), "large effusion")] * 4
-    stage = labelled_stage(model, studies, tmp_path, stage="rl").train()
-    assert stage(Batch(noise(4), studies), 1)["kl"].item() == pytest.approx(0, abs=1e-4)
+    stage = labelled_stage(model, studies, tmp_path, stage="rl", kl=1).train()
+    assert stage(Batch(noise(4), studies))["kl"].item() == pytest.approx(0, abs=1e-4)
     model.extractor.network.conv1.weight.data *= -1
-    assert stage(Batch(noise(4), studies), 1)["kl"].item() > 1e-3
+    assert stage(Batch(noise(4), studies))["kl"].item() > 1e-3
 
 
 def test_the_mirror_leaves_each_patch_in_its_place():
@@ -201,14 +162,15 @@ def test_the_paper_recipe_has_the_papers_values(dataset, stated):
         1e-6,
         1e-5,
     )
-    assert (rl.baseline, rl.modulation, rl.kl, rl.flaw_penalty, rl.balance) == ("greedy", False, 0, 0, False)
-    assert resolve({"stage": "rl", "dataset": dataset, "recipe": "default"}, vars(mle)).modulation
+    assert (rl.baseline, rl.findings, rl.frontal_only, rl.kl, rl.balance) == ("greedy", False, False, 0, False)
+    assert resolve({"stage": "rl", "dataset": dataset, "recipe": "default"}, vars(mle)).balance
 
 
 @pytest.mark.parametrize(
-    "ablation", [{"modulation": False}, {"findings": False}, {"baseline": "greedy"}, {"kl": 0}, {"threshold": 0.3}]
+    "ablation",
+    [{"seed": 7}, {"batch_size": 3}, {"findings": False}, {"baseline": "greedy"}, {"kl": 1}, {"threshold": 0.3}],
 )
-def test_an_ablation_carries_over_from_mle_to_rl(ablation):
+def test_a_choice_carries_over_from_mle_to_rl(ablation):
     mle = resolve({"stage": "mle", "dataset": "custom"} | ablation)
     assert ablation.items() <= vars(resolve({"stage": "rl", "dataset": "custom"}, vars(mle))).items()
 
@@ -216,14 +178,8 @@ def test_an_ablation_carries_over_from_mle_to_rl(ablation):
 def test_another_data_set_brings_its_own_preset():
     iu = vars(resolve({"stage": "mle", "dataset": "iu", "width": 64, "labels": "labels.csv"}))
     tuned = resolve({"stage": "mle", "dataset": "mimic"}, iu)
-    assert (tuned.labeler, tuned.objectives, tuned.max_length, tuned.views) == ("chexbert", "bleu1,f1", 100, 1)
+    assert (tuned.labeler, tuned.objectives, tuned.max_length, tuned.views) == ("chexbert", "bleu1,detail_f1", 100, 1)
     assert (tuned.width, tuned.data, tuned.labels) == (64, "data/mimic", "")
-
-
-def test_retired_flags_are_accepted_and_say_that_they_do_nothing(caplog):
-    flags = {"stage": "rl", "dataset": "custom"}
-    assert resolve(flags | {"anchor": 0.4, "finding_bonus": 1e-6, "brevity": 1}) == resolve(flags)
-    assert caplog.text.count("has no effect") == 3
 
 
 @pytest.fixture(scope="module")
@@ -281,21 +237,22 @@ def test_the_rewards_constants_are_stored_and_the_log_shows_a_runs_health(traine
     flags = f"--stage rl --dataset synthetic --init {trained} --run {tmp_path} --objectives bleu1,detail_f1"
     succeed(train, f"{flags} --steps 1")
     record = json.loads((tmp_path / "rl/stage.json").read_text())
-    assert record["reward"] == MPO.load(tmp_path / "rl/best.safetensors").origin["reward"]
     assert record["reward"]["usual"]["detail_f1"][2] > 0 and record["version"] == rrg.__version__
 
     record["reward"] |= {"scales": [0, 0]}
     (tmp_path / "rl/stage.json").write_text(json.dumps(record))
     succeed(train, f"{flags} --steps 2")
     entry = json.loads((tmp_path / "rl/log.jsonl").read_text().splitlines()[-2])
-    assert entry["shaped_reward"] == pytest.approx(-Settings.flaw_penalty * entry["flaws"])
-    assert min(entry[name] for name in ("seconds", "lr", "gradient_norm", "peak_gb", "entropy")) > 0
+    assert entry["shaped_reward"] == 0 < entry["reward"]
+    assert min(entry[name] for name in ("seconds", "lr", "peak_gb", "entropy")) > 0 == entry["gradient_norm"]
 
 
 def test_a_stage_stops_when_validation_no_longer_improves(trained, tmp_path):
     flags = f"--stage rl --dataset synthetic --init {trained} --run {tmp_path} --lr 0 --steps 50 --validate-every 1"
     assert "stopping after step 2" in succeed(train, f"{flags} --patience 2").stderr
     assert "already finished" in succeed(train, flags).stderr
+    assert "only more --patience" in succeed(train, f"{flags} --steps 60").stderr
+    assert json.loads((tmp_path / "rl/log.jsonl").read_text().splitlines()[-1])["step"] == 2
     assert "stopping after step 3" in succeed(train, f"{flags} --patience 3").stderr
 
 
@@ -324,24 +281,29 @@ def test_validation_can_come_every_few_steps_and_a_long_warm_up_is_named(drawing
     assert [entry["step"] for entry in entries if entry["split"] == "val"] == [2, 4, 5]
 
 
-def test_fine_tuning_learns_new_words_and_keeps_the_known_ones(drawings, trained, tmp_path):
+def test_fine_tuning_takes_the_new_reports_phrasebook_and_keeps_the_known_words(drawings, trained, tmp_path):
     data = shutil.copytree(drawings, tmp_path / "data")
     annotation = json.loads((data / "annotation.json").read_text())
     for record in annotation["train"] + annotation["val"]:
-        record["report"] = "Unremarkable thorax. " + record["report"]
+        record["report"] = "The trachea is midline. " + record["report"]
     (data / "annotation.json").write_text(json.dumps(annotation))
     flags = f"--stage mle --dataset synthetic --data {data} --init {trained} --run {tmp_path} --max-length 60"
-    notices = succeed(train, f"{flags} --steps 20 --warmup 0 --lr 0.02").stderr
-    assert "grows by 2" in notices and "0.0% of the training words are unknown" in notices
+    assert "0.0% of the training words are unknown" in succeed(train, f"{flags} --steps 20 --warmup 0 --lr 0.02").stderr
     earlier, tuned = (MPO.load(run / "mle/best.safetensors") for run in (trained, tmp_path))
     ((found,),) = tuned.generate(noise(1, size=32), [(1, 0)], beam=1)
-    assert tuned.vocabulary.decode(found.ids)[:2] == ["unremarkable", "thorax"] and tuned.config.max_length == 60
+    assert "midline" in tuned.vocabulary.decode(found.ids) and "midline" not in earlier.config.vocabulary
 
-    dataset = load_dataset("synthetic", data, views=1)
-    start = starting_model(tuned.origin["settings"], dataset, trained / "mle/best.safetensors").eval()
-    known, features, tokens = len(earlier.vocabulary), torch.randn(1, 1, 512), torch.tensor([[3, 9, 1]])
-    before, after = (one(one.fuse(features, torch.eye(2)[None, :1]), tokens) for one in (earlier, start))
-    torch.testing.assert_close(after[..., :known], before)
+    dataset, words = load_dataset("synthetic", data, views=1), ["the", "no", "pneumothorax"]
+    start, features = (
+        starting_model(tuned.origin["settings"], dataset, trained / "mle/best.safetensors"),
+        torch.randn(1, 1, 512),
+    )
+
+    def logits(model):
+        ids = model.vocabulary.known(words)
+        return model.eval()(model.encode(features, torch.eye(2)[None, :1]), torch.tensor([ids]))[..., ids]
+
+    torch.testing.assert_close(logits(start), logits(earlier))
 
 
 def test_the_edit_that_the_manual_shows_works(trained, tmp_path):
@@ -361,15 +323,15 @@ def test_the_edit_that_the_manual_shows_works(trained, tmp_path):
     assert json.loads((tmp_path / "run/rl/log.jsonl").read_text().splitlines()[1])["loss"] != json.loads(usual)["loss"]
 
 
-def test_help_groups_the_flags_shows_defaults_and_hides_those_without_effect():
+def test_help_groups_the_flags_and_shows_defaults():
     text = " ".join(succeed(train, "--help").stdout.split())
-    assert "Optimisation: --epochs" in text and "[default: 1; iu 2]" in text and "--anchor" not in text
+    assert "schedule: --epochs" in text and "[default: 1; iu 2]" in text
 
 
 def test_references_are_labelled_once_to_disk(drawings, tmp_path, monkeypatch):
     flags = f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} {SIZES} --steps 1 --overwrite"
     succeed(train, flags)
-    monkeypatch.setattr("rrg.training.references.places", None)
+    monkeypatch.setattr("rrg.training.references.statements", None)
     succeed(train, flags)
     assert len(list((tmp_path / "features").glob("findings-*"))) == 2
     monkeypatch.undo()
@@ -424,3 +386,59 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def test_rl_scores_its_samples_under_the_masks_that_they_were_drawn_with(tmp_path):
+    """A draft's chance is then the share of the samples that are that draft."""
+    model = tiny_model(max_length=8)
+    model.findings.offset.fill_(-30)
+    stage = labelled_stage(model, [], tmp_path, stage="rl")
+    memory = model.encode(torch.randn(1, 4, 512), torch.tensor([[[0.5, 0.5]]]))
+    samples = model.sample(memory, 2000)
+    chances = train.log_likelihoods(stage, samples, memory, None)[0].exp()
+    _, which, counts = samples.ids.unique(dim=0, return_inverse=True, return_counts=True)
+    assert len(counts) > 3 and (chances - counts[which] / 2000).abs().max() < 0.04
+
+
+def test_rl_takes_its_own_schedule_and_its_presets_batch():
+    mle = vars(resolve({"stage": "mle", "dataset": "mimic", "epochs": 3, "lr": 0.1}))
+    rl = resolve({"stage": "rl", "dataset": "mimic"}, mle)
+    assert (mle["batch_size"], rl.batch_size, rl.epochs, rl.lr) == (32, 16, 1, 1e-4)
+
+
+def test_min_count_counts_patients(tmp_path):
+    studies = [
+        Study(str(n), (), "Normal heart. No edema." if n < 3 else "No edema.", "AAABC"[n], split="train")
+        for n in range(5)
+    ]
+    dataset, flags = Dataset(studies, "manifest", tmp_path), {"stage": "mle", "dataset": "synthetic", "min_count": 3}
+    texts = {one.text for one in starting_model(vars(resolve(flags)), dataset, None).config.phrasebook}
+    assert "no edema ." in texts and "normal heart ." not in texts
+    words = starting_model(vars(resolve(flags | {"recipe": "paper"})), dataset, None).config.vocabulary
+    assert words == (".", "<unk>", "edema", "no")
+
+
+def test_a_stage_without_the_head_resumes_after_one_with_labels(drawings, tmp_path):
+    shutil.copy(drawings / "images/0000/1.png", tmp_path / "a.png")
+    (tmp_path / "labels.csv").write_text("image,Edema\na.png,1\n")
+    flags = f"--dataset synthetic --data {drawings} --run {tmp_path}"
+    succeed(train, f"--stage mle {flags} {SIZES} --labels {tmp_path}/labels.csv --steps 1")
+    succeed(train, f"--stage rl {flags} --no-findings --steps 1")
+    assert "after step 1 of 2" in succeed(train, f"--stage rl {flags} --no-findings --steps 2").stderr
+
+
+def test_an_extended_stage_keeps_the_features_of_its_own_random_backbone(drawings, tmp_path):
+    flags = f"--stage mle --dataset synthetic --data {drawings} {SIZES} --freeze-backbone"
+    for run, steps in (("broken", 2), ("broken", 4), ("whole", 4)):
+        succeed(train, f"{flags} --run {tmp_path / run} --steps {steps}")
+    broken, whole = (MPO.load(tmp_path / run / "mle/best.safetensors").state_dict() for run in ("broken", "whole"))
+    torch.testing.assert_close(broken, whole, rtol=0, atol=0)
+    assert len([path for path in (tmp_path / "broken/features").iterdir() if path.is_dir()]) == 1
+
+
+def test_a_new_mle_stage_sets_the_old_rl_stage_aside(drawings, tmp_path):
+    flags = f"--dataset synthetic --data {drawings} --run {tmp_path} --steps 1"
+    for stage in (f"mle {SIZES}", "rl", f"mle {SIZES} --overwrite"):
+        succeed(train, f"{flags} --stage {stage}")
+    assert find_checkpoint(tmp_path) == tmp_path / "mle/best.safetensors"
+    assert MPO.load(find_checkpoint(tmp_path / "earlier-rl-1")).origin["settings"]["stage"] == "rl"
