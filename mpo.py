@@ -228,17 +228,35 @@ class EncoderLayer(nn.Module):
         return x + self.dropout(self.feed_forward(x))
 
 
+class Centred(nn.Module):
+    """Patch features at unit scale, less the training images' mean patch.
+
+    A backbone's patches have much in common. Under Adam, a layer that reads them as they are grows fastest along that
+    part, until its outputs are all alike.
+    """
+
+    centre: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(channels))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.layer_norm(features, features.shape[2:]) - self.centre
+
+
 class Encoder(nn.Module):
     """Eq. 3: patch features [B, S, channels] to E [B, S, D]. The indication's embedded `words` join the patches."""
 
     def __init__(self, config: Config, channels: int) -> None:
         super().__init__()
+        self.centred: nn.Module = Centred(channels)
         self.embed = nn.Sequential(nn.Linear(channels, config.width), nn.ReLU(), nn.Dropout(config.patch_dropout))
         self.layers = nn.Sequential(*(EncoderLayer(config) for _ in range(config.layers)))
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, features: Tensor, words: Tensor | None = None) -> Tensor:
-        x = self.embed(features)
+        x = self.embed(self.centred(features))
         if words is not None:
             x = torch.cat([x, words.to(x)], dim=1)
         return self.norm(self.layers(x + sinusoids(x.shape[1], x.shape[2]).to(x)))
@@ -368,7 +386,6 @@ class Head(nn.Module):
 
     SURE = (1.5, 2.5, 2.5)  # a side, a zone or a size is given if it is this much likelier than the next
 
-    centre: Tensor  # [channels]: a frozen backbone's mean patch, without which the head learns slowly
     slope: Tensor  # [K]: with the offset, what makes a score log-odds
     offset: Tensor
     detail_slope: Tensor  # [K, 3, 1]: the same for its details. At 0, that kind is never given
@@ -383,6 +400,7 @@ class Head(nn.Module):
     def __init__(self, config: Config, channels: int, side: int) -> None:
         super().__init__()
         count, self.views, self.side, self.grid = len(FINDINGS), config.views, side, min(3, side)
+        self.centred = Centred(channels)
         self.local = _zero(nn.Linear(channels, count))
         self.whole = _zero(nn.Linear(config.views * self.grid**2 * channels, count))
         self.extent = _zero(nn.Linear(channels, count))
@@ -392,7 +410,6 @@ class Head(nn.Module):
         self.usual = nn.Parameter(torch.zeros(count, 3, 3))
         self.words = nn.Parameter(torch.zeros(len(config.vocabulary) + 1, count)) if config.indication else None
         shapes = {
-            "centre": [channels],
             "offset": [count],
             "detail_slope": [count, 3, 1],
             "detail_offset": [count, 3, 3],
@@ -410,11 +427,8 @@ class Head(nn.Module):
         for name, values in fitted.items():
             self.get_buffer(name).copy_(values)
 
-    def normalised(self, features: Tensor) -> Tensor:
-        return F.layer_norm(features, features.shape[2:]) - self.centre
-
     def forward(self, features: Tensor, indication: Tensor | None = None) -> Scores:
-        patches = self.normalised(features).unflatten(1, (self.views, -1))  # [B, V, side * side, channels]
+        patches = self.centred(features).unflatten(1, (self.views, -1))  # [B, V, side * side, channels]
         # Where a finding usually lies is the same on both sides, so it cannot pick one.
         maps = (
             self.local(patches).float().permute(0, 3, 1, 2)

@@ -421,9 +421,8 @@ def head_loss(model: MPO, features: Tensor, reasons: Tensor | None, labels: np.n
 @torch.no_grad()
 def prepare(stage: Stage, data: Data, ranks: Ranks) -> None:
     """What is fitted before a stage's first step. For RL, that is the reward, on eight samples of 128 studies."""
-    model, pairs = stage.eval().model, []
-    if model.phrasebook and stage.trains_head and stage.settings.freeze_backbone:
-        fitting.centre_head(model, data.train.images)
+    model, pairs = stage.train().model, []  # the batch norms as the first step will have them
+    fitting.centre(model, data.train.images)
     if stage.is_rl:
         calibrate(stage, data, ranks)  # first, as the thresholds decide what the samples say
         torch.manual_seed(stage.settings.seed)

@@ -162,6 +162,7 @@ class EarlierMPO(mpo.MPO):
     def __init__(self, config: Config, origin: dict[str, Any]) -> None:
         super().__init__(config, origin)
         self.extractor.prefix_tokens = config.prefix_tokens
+        self.encoder.centred = nn.Identity()
         self.decoder.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.layers))
         self.fusion = Fusion(config)
         self.fusion.gain = config.fusion_gain

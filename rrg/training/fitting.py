@@ -9,7 +9,7 @@ from scipy.ndimage import gaussian_filter1d
 from scipy.special import expit
 from torch import Tensor
 
-from mpo import MPO, NEVER
+from mpo import MPO, NEVER, Centred
 from rrg.core.observations import NO_FINDING, SENSITIVE, SUPPORT_DEVICES
 from rrg.core.phrasebook import FINDINGS, URGENT
 from rrg.data.loader import Loader
@@ -41,12 +41,12 @@ def gather(model: MPO, images: Loader, read: Callable[..., Tensor], most: int = 
     return indices, torch.cat(found)
 
 
-def centre_head(model: MPO, images: Loader) -> None:
-    """A head that has yet to learn takes the training images' mean patch as its origin."""
-    head = model.findings
-    if not head.local.weight.any():
-        _, offsets = gather(model, images, lambda features, _: head.normalised(features).mean(1), most=256)
-        head.centre += offsets.mean(0).to(model.device)
+def centre(model: MPO, images: Loader) -> None:
+    """Each part that has no origin yet takes the training images' mean patch."""
+    if parts := [part for part in model.modules() if isinstance(part, Centred) and not part.centre.any()]:
+        _, means = gather(model, images, lambda features, _: parts[0](features).mean(1), most=256)
+        for part in parts:
+            part.centre += means.mean(0).to(model.device)
 
 
 def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) -> None:

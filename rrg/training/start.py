@@ -97,7 +97,7 @@ def _take_over(model: MPO, earlier: MPO) -> None:
     before, config, fresh = earlier.config, model.config, model.state_dict()
     afresh: tuple[str, ...] = ("findings.thresholds", "findings.doubts")
     if type(model) is not type(earlier):
-        afresh += ("findings.", "fusion.")
+        afresh += ("findings.", "fusion.", "encoder.")
     if (before.objectives, before.fusion) != (config.objectives, config.fusion):
         afresh += ("fusion.", "modulation.")
         if earlier.origin["settings"]["stage"] == "rl":

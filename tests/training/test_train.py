@@ -21,7 +21,7 @@ from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, shuffled_batches
 from rrg.data.studies import Dataset, Study
 from rrg.training.batches import Batch, jittered, mirrored_features
-from rrg.training.fitting import centre_head
+from rrg.training.fitting import centre
 from rrg.training.processes import Ranks
 from rrg.training.run_folder import find_checkpoint
 from rrg.training.start import starting_model
@@ -72,15 +72,14 @@ def test_the_rl_gradient_is_that_of_the_expected_reward(baseline, tmp_path):
 
 
 @torch.no_grad()
-def test_only_a_head_that_has_yet_to_learn_is_centred():
+def test_a_part_is_centred_once():
     model, features = tiny_model(), torch.randn(8, 4, 512) + torch.randn(512)
     images = Loader([Study("", (), "")] * 8, lambda index: features[index].numpy())
-    centre_head(model, images)
-    assert not model.findings.centre.any()
-    model.findings.local.weight.zero_()
+    model.encoder.centred.centre += 1
     for _ in range(2):
-        centre_head(model, images)
-        assert model.findings.normalised(features).mean((0, 1)).abs().max() < 1e-5
+        centre(model, images)
+        assert model.findings.centred(features).mean((0, 1)).abs().max() < 1e-5
+    assert (model.encoder.centred.centre == 1).all()
 
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
