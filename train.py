@@ -148,10 +148,18 @@ PRESETS = {
     ),
     "custom": Preset(both={}, mle={}, rl=RL | {"epochs": 5, "lr_decay": 0.8}),
     "synthetic": Preset(
-        both={"backbone": "resnet10", "weights": "random", "image_size": 64, "max_length": 48, "min_count": 1}
-        | {"width": 64, "layers": 2, "feed_forward": 128, "patch_dropout": 0.1, "augment": False, "patience": 0},
-        mle={"epochs": 12, "lr": 2e-3, "backbone_lr": 1e-3, "lr_decay": 0.9, "warmup": 20},
-        rl=RL | {"epochs": 6, "lr": 3e-4, "freeze_backbone": True},
+        both={"backbone": "resnet10", "weights": "random", "image_size": 64, "backbone_depth": 1, "patch_grid": 8}
+        | {
+            "max_length": 48,
+            "width": 64,
+            "layers": 2,
+            "feed_forward": 128,
+            "patch_dropout": 0.1,
+            "min_count": 1,
+            "patience": 0,
+        },
+        mle={"epochs": 5, "lr": 5e-3, "backbone_lr": 1e-3, "lr_decay": 0.7, "warmup": 20},
+        rl=RL | {"epochs": 3, "lr": 1e-3, "lr_decay": 0.7, "freeze_backbone": True},
     ),
 }
 SMALL = Preset(
@@ -238,12 +246,14 @@ class Stage(nn.Module):
         return super().train(mode and not self.is_rl)
 
     def read(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs as they are augmented, and their features."""
+        """The inputs as they are augmented, and their features. On a CPU, only the backbone gains by bf16."""
         model, inputs = self.model, inputs.to(self.model.device, non_blocking=True)
-        if self.settings.freeze_backbone or not self.settings.augment:
-            return inputs, model.features(inputs)
-        inputs, with_mirror = jittered(inputs), model.phrasebook and not self.is_rl
-        return inputs, mirrored_features(model, inputs) if with_mirror else model.features(inputs)
+        augments = self.settings.augment and not self.settings.freeze_backbone
+        inputs, axes = jittered(inputs) if augments else inputs, []
+        if augments and model.phrasebook and not self.is_rl:
+            axes = [2, 3] if self.settings.weights == "random" else [3]  # a pretrained backbone knows which way is up
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=has_bf16(model.device)):
+            return inputs, (mirrored_features(model, inputs, axes) if axes else model.features(inputs)).float()
 
 
 def equal_weights(model: MPO, studies: int) -> Tensor:
@@ -505,7 +515,7 @@ class Trainer:
 
     def __init__(self, stage: Stage, ranks: Ranks) -> None:
         self.stage, self.model, self.settings, self.ranks = stage, stage.model, stage.settings, ranks
-        self.mixed_precision = has_bf16(ranks.device)
+        self.mixed_precision = ranks.device.type == "cuda" and has_bf16(ranks.device)
         torch.backends.cudnn.benchmark = True
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and reports come in all lengths
         backbone = self.model.extractor.requires_grad_(not self.settings.freeze_backbone)

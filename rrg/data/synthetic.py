@@ -1,8 +1,8 @@
 """A seeded data set of drawn chests whose reports name what the drawings show.
 
-Word overlap and clinical accuracy pull apart here, as they do in real reports. A normal sentence is long and
-nearly always the same, while a finding has many wordings and, when faint, is not always reported. Naming a
-faint finding is therefore the better bet for F1, and the normal sentence the better bet for BLEU.
+Word overlap and clinical accuracy pull apart here, as they do in real reports. A faint shadow looks the same whichever of
+three things casts it, so each of them is less likely than not. Naming them is the better bet for F1. For BLEU the normal
+sentences are, as they are long and nearly always the same, while a finding has many short wordings.
 """
 
 import random
@@ -18,17 +18,20 @@ from rrg.core.folders import atomic_folder
 from rrg.data.studies import SPLITS
 
 MARKER = "synthetic"  # a key of annotation.json, so that it stays with the file wherever that is copied
-FAINT = 0.5  # a finding weaker than this is reported with the probability below
-FAINT_REPORTED = 0.65
-MAX_TOKENS = 30
+FAINT = 0.0  # the strength of a finding that casts only a shadow
+SHADOWS = {  # what casts each, and how often. The last of each is no disease
+    "haze": {"effusion": 0.42, "pneumonia": 0.4, "breast": 0.18},
+    "spot": {"nodule": 0.38, "fracture": 0.36, "nipple": 0.26},
+}
+PLAIN = ("cardiomegaly", "nodule", "effusion", "pneumothorax", "pacemaker")
 
 # For each part of a report: the usual normal sentence, then its rarer wordings.
 NORMAL = {
     "heart": ["The heart is normal in size and contour.", "The heart size is within normal limits."],
     "lungs": ["The lungs are well expanded and clear.", "Both lungs are clear."],
     "pleura": ["There is no pleural effusion or pneumothorax.", "No pleural effusion or pneumothorax is seen."],
+    "bones": ["The bony structures of the thorax are intact.", "No acute bony abnormality."],
 }
-CLOSING = "No acute bony abnormality."
 
 # For each finding: the part whose normal sentence it replaces, and its wordings.
 FINDINGS = {
@@ -43,7 +46,7 @@ FINDINGS = {
     ),
     "nodule": (
         "lungs",
-        ["Round {} lung nodule.", "A nodule projects on the {}.", "Solitary {} pulmonary nodule.", "Dense {} mass."],
+        ["Round {} lung nodule.", "A nodule projects on the {}.", "Solitary {} pulmonary nodule.", "Dense {} nodule."],
     ),
     "effusion": (
         "pleura",
@@ -67,6 +70,8 @@ FINDINGS = {
         "device",
         ["Pacemaker in place.", "A {} pacemaker.", "Implanted {} pacemaker.", "Pacemaker with one lead."],
     ),
+    "pneumonia": ("lungs", ["Early {} pneumonia.", "Pneumonia at the {} base.", "Patchy {} pneumonia."]),
+    "fracture": ("bones", ["Healed {} fracture.", "Old fracture on the {}.", "Callus marks a {} fracture."]),
 }
 
 
@@ -75,9 +80,10 @@ class Finding:
     name: str
     side: str  # the patient's, so "left" is on the right of a frontal image
     strength: float  # 0 to 1
+    height: float = 0.0  # of a nodule or a spot, as the canvas has it
 
 
-def generate(folder: Path, studies: int = 800, size: int = 96, seed: int = 0) -> None:
+def generate(folder: Path, studies: int = 1500, size: int = 96, seed: int = 0) -> None:
     """Write annotation.json and images/, split 7:1:2. The folder appears whole or not at all."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} already exists and is not empty; remove it or choose another folder")
@@ -97,23 +103,24 @@ def generate(folder: Path, studies: int = 800, size: int = 96, seed: int = 0) ->
 
 
 def choose_findings(rng: random.Random) -> list[Finding]:
-    count = rng.choices([0, 1, 2], weights=[20, 50, 30])[0]
-    names = rng.sample(list(FINDINGS), count)
-    return [Finding(name, rng.choice(["left", "right"]), round(rng.random(), 2)) for name in names]
+    names = rng.sample(PLAIN, rng.choices([0, 1, 2], weights=[45, 45, 10])[0])
+    strengths = {name: round(rng.uniform(0.2, 1), 2) for name in names}
+    for causes in SHADOWS.values():
+        if causes.keys().isdisjoint(names) and rng.random() < 0.55:
+            strengths[rng.choices(list(causes), list(causes.values()))[0]] = FAINT
+    sides = ("left", "right")
+    return [Finding(name, rng.choice(sides), x, round(rng.uniform(-0.3, 0), 2)) for name, x in strengths.items()]
 
 
 def describe(findings: list[Finding], rng: random.Random) -> str:
-    """A report of 15 to 30 tokens."""
-    said: dict[str, list[str]] = {"heart": [], "lungs": [], "pleura": [], "device": []}
+    said: dict[str, list[str]] = {"heart": [], "lungs": [], "pleura": [], "bones": [], "device": []}
     for finding in sorted(findings, key=lambda finding: finding.name):
-        if finding.strength >= FAINT or rng.random() < FAINT_REPORTED:
+        if finding.name in FINDINGS:
             part, wordings = FINDINGS[finding.name]
             said[part].append(rng.choice(wordings).format(finding.side))
     for part, (usual, rarer) in NORMAL.items():
         said[part] = said[part] or [usual if rng.random() < 0.9 else rarer]
-    report = " ".join(sentence for sentences in said.values() for sentence in sentences)
-    closed = f"{report} {CLOSING}"
-    return closed if len(closed.split()) + closed.count(".") <= MAX_TOKENS else report
+    return " ".join(sentence for sentences in said.values() for sentence in sentences)
 
 
 class _Canvas:
@@ -146,18 +153,24 @@ def draw(findings: list[Finding], size: int, rng: random.Random, lateral: bool =
 
     growth = next((0.16 + 0.14 * finding.strength for finding in findings if finding.name == "cardiomegaly"), 0)
     canvas.paint(canvas.oval(-0.22 if lateral else 0.08, 0.32, 0.22 + growth, 0.24 + growth / 2), 0.7)
-    for finding in sorted(findings, key=lambda finding: finding.name in ("nodule", "pacemaker")):  # small ones on top
-        _draw_finding(canvas, finding, centres[finding.side], lungs[finding.side], rng)
+    for finding in sorted(
+        findings, key=lambda finding: finding.name in (*SHADOWS["spot"], "pacemaker")
+    ):  # small ones on top
+        _draw_finding(canvas, finding, centres[finding.side], lungs[finding.side])
 
     noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 0.012, canvas.pixels.shape)
     pixels = canvas.pixels * rng.uniform(0.95, 1.05) + noise
     return Image.fromarray((np.clip(pixels, 0, 1) * 255).astype(np.uint8))
 
 
-def _draw_finding(canvas: _Canvas, finding: Finding, x: float, lung: np.ndarray, rng: random.Random) -> None:
+def _draw_finding(canvas: _Canvas, finding: Finding, x: float, lung: np.ndarray) -> None:
     """Draw on the lung whose centre line is at `x`."""
     strength = finding.strength
-    if finding.name == "effusion":  # fluid whitens the base, and climbs the chest wall
+    if strength == FAINT and finding.name in SHADOWS["haze"]:
+        canvas.paint(lung * np.clip((canvas.y - 0.15) * 8, 0, 1), 0.45)
+    elif strength == FAINT:
+        canvas.paint(canvas.oval(x, finding.height, 0.19, 0.19), 0.48)
+    elif finding.name == "effusion":  # fluid whitens the base, and climbs the chest wall
         level = 0.34 - 0.3 * strength - 0.6 * (canvas.x - x) ** 2
         canvas.paint(lung * np.clip((canvas.y - level) * 20, 0, 1), 0.82 + 0.1 * strength)
     elif finding.name == "pneumothorax":  # black air at the apex, above the thin white edge of the lung
@@ -165,9 +178,8 @@ def _draw_finding(canvas: _Canvas, finding: Finding, x: float, lung: np.ndarray,
         canvas.paint(lung * (canvas.y < edge), 0.02)
         canvas.paint(lung * (np.abs(canvas.y - edge) < 0.02), 0.6)
     elif finding.name == "nodule":
-        radius = 0.12 + 0.07 * strength
-        centre = x + rng.uniform(-0.06, 0.06), rng.uniform(-0.22, -0.08)
-        canvas.paint(canvas.oval(*centre, radius, radius), 0.78 + 0.12 * strength)
+        radius = 0.18 + 0.05 * strength
+        canvas.paint(canvas.oval(x, finding.height, radius, radius), 0.78 + 0.12 * strength)
     elif finding.name == "pacemaker":  # a metal box under the collar bone, and its lead down to the heart
         x = 1.2 * x or -0.5
         canvas.paint(canvas.oval(x / 2, -0.66, abs(x) / 2, 0.025, squareness=6), 1.0)

@@ -1,6 +1,6 @@
 """From a stage's data set to the batches that it trains on."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -163,11 +163,18 @@ def jittered(pixels: Tensor) -> Tensor:
         return (255 * (moved / 255) ** (1.4 ** shade[..., None]).to(pixels.device)).view(pixels.shape)
 
 
-def mirrored_features(model: MPO, pixels: Tensor) -> Tensor:
-    """The backbone sees half of the studies in a mirror, which doubles its data.
+def mirrored_features(model: MPO, pixels: Tensor, axes: Sequence[int]) -> Tensor:
+    """The backbone sees half of the studies mirrored along each of the `axes`: 3 is left to right, and 2 up to down.
 
-    Their patches are put back in their own places, so for the head and the decoder left stays left.
+    Their patches are put back in their own places, so left stays left. That multiplies the backbone's data, and keeps a
+    finding's map from lying beside it: a patch sees far, and could as well answer for its neighbour.
     """
-    mirrored = (torch.rand(len(pixels), 1, 1, 1) < 0.5).to(pixels.device)
-    rows = model.features(pixels.where(~mirrored, pixels.flip(3))).unflatten(1, (-1, model.extractor.side))
-    return rows.where(~mirrored, rows.flip(2)).flatten(1, 2)
+    flips = [(axis, (torch.rand(len(pixels), 1, 1, 1, 1) < 0.5).to(pixels.device)) for axis in axes]
+
+    def flipped(squares: Tensor) -> Tensor:
+        for axis, chosen in flips:
+            squares = squares.flip(axis).where(chosen, squares)
+        return squares
+
+    features, side = model.features(flipped(pixels[..., None])[..., 0]), model.extractor.side
+    return flipped(features.unflatten(1, (-1, side, side))).flatten(1, 3)

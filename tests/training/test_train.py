@@ -129,7 +129,7 @@ def test_the_mirror_leaves_each_patch_in_its_place():
     model = SimpleNamespace(extractor=SimpleNamespace(side=4), features=lambda pixels: pixels.flatten(1)[..., None])
     pixels, seen = torch.arange(20 * 2 * 16).view(20, 2, 4, 4), []
     watched = SimpleNamespace(extractor=model.extractor, features=lambda x: seen.append(x) or model.features(x))
-    assert torch.equal(mirrored_features(watched, pixels), model.features(pixels))
+    assert torch.equal(mirrored_features(watched, pixels, [2, 3]), model.features(pixels))
     assert 0 < (seen[0] != pixels).flatten(1).any(1).sum() < 20
 
 
