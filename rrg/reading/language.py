@@ -2,27 +2,40 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
+from rrg.core.errors import UserError
 from rrg.reading.notation import fold
 
 SAMPLE = 2000
-FOREIGN_SHARE = 0.05  # one odd report among many is not worth a warning
+FOREIGN_SHARE = 0.05  # one odd report among many changes no score
 
+# General language detectors take most terse English reports for another language, so the words are listed.
 _ENGLISH = re.compile(
-    r"the|is|are|was|of|and|or|with|without|there|not|has|at|from|than|left|right|lungs?|heart|chest|clear|size|seen"
-    r"|acute|mild|small|large|lower|upper|effusions?|cardiomegaly|atelectasis|opacit(?:y|ies)|pulmonary|unremarkable"
-    r"|disease|findings?|changes?|unchanged|enlarged|fractures|syndrome|ribs?|\w{3,}(?:ing|ly)"
+    r"the|are|was|of|and|or|with|without|there|not|has|at|from|than|left|right|lungs?|heart|chest|clear|size|seen"
+    r"|acute|mild|small|large|lower|upper|effusions?|atelectasis|disease|changes?|fractures|ribs?|positive"
+    r"|unremarkable|\w{3,}(?:(?<!ken|ull|ijk)ing|ly|ary|ity|ities|ed)"
 )
-# Common words of reports in other languages that are neither English words nor usual abbreviations.
+# Words and endings of reports in other languages that are neither English nor usual abbreviations.
 _FOREIGN = re.compile(
-    r"kein\w*|und|der|das|ohne|mit|nicht|rechts|links|beidseits|herz\w*|lungen?\w+|\w*befund|\w*erguss|kardio\w+"  # de
-    r"|geen|het|een|normaal|afwijking\w*|longen|vocht"  # nl
-    r"|sin|con|los|las|del|y|hallazgos?|derrame|derech[oa]|izquierd[oa]|neumo\w+|cardiomegali[ae]|pulmon(?:ar|es)"  # es
-    r"|\w+ciones|normales?|silueta|sem|direit[oa]|esquerd[oa]|senza|della|nella|nei|destr[oa]|versamento|polmon\w+"
-    r"|pas|sans|avec|les|du|une|est|droite?|gauche|pulmonaires?|anomalie|aucune?|cardiaque|thoracique|coeur"  # fr
-    r"|tidak|dan|paru|jantung|bez|zmian|ingen|inga|och|ikke|yok|normaldir|izlen\w+|opacidad\w*|nessun\w*"
-    r"|unauff\w+|stauung|atelekt\w+|atelectasi[ae]s?|pneumonie|infiltrat|infiltrados?|\w+zion[ei]|\w+acion|torax"
-    r"|\w*[^\x00-\x7f]\w*[^\x00-\x7f]\w*|[a-z]*[à-ž][a-z]*"  # another script, or an accent
+    r"kein\w*|und|der|das|im|ohne|mit|nicht|rechts|links|beidseits|bds|frei|herz\w*|lunge\w*|kardio\w+|unauff\w+"  # de
+    r"|regelre\w+|emphysem|infiltraa?t|\w*(?:befund|ergu|frakt|lappen|oedee?m\b|rundherd|ektas|elekt|groess|zwerch)\w*"
+    r"|\w{3,}(?<![lo])ung(?:en|s\w+)?"
+    r"|geen|het|een|niet|zijn|hart|slank|normaal|vergroot|\w*(?:ijk|vocht|tuur|kwab|velden|teken)\w*|longen"  # nl
+    r"|pas|sans|avec|les|du|de|une|est|droite?|gauche|aucune?|coeur|poumons?|examen|foyer|libres?|oedeme"  # fr
+    r"|epanch\w+|pneumonie|anomalie|cardiaque|thoracique|\w{3,}(?:(?<!nn)aires?|tiel(?:le)?)"
+    r"|sin|con|los|las|del|y|se|hay|hallazgos?|derrame|(?:derech|izquierd|agud|limpi)[oa]s?|neumo\w+|estudio"  # es
+    r"|pulmon(?:ar|es|ares)?|normal[ei]s?|nodulos?|signos|marcapasos?|enfisema|intersticial|silueta|infiltrados?"
+    r"|sem|nao|da|e[xs]ame|(?:direit|esquerd|destr|sinistr|cardiac|negativ)[oa]|livres|fra[ct]?tura"  # pt
+    r"|senza|della|nella|nei|cuore|polmon\w+|nessun\w*|ili|liberi|lesioni|(?:cost|bas|pleur)al[ei]|invariato"  # it
+    r"|\w*(?:torax|torace|grafia|megali[ae]|atelectasi[ae]s?|acion|ciones|zion[ei]|idad(?:es?)?|mento)"
+    r"|tidak|dan|paru|jantung|bez|zmian|ingen|inga|och|ikke|yok|normaldir|izlen\w+"
+    r"|\w*[ß-ž\u0400-\u1fff\u3040-\ud7ff]\w*|[\u0370-\u03ff]{3,}"  # an accent, or another script
+)
+# Names and borrowed phrases, which say nothing of the language.
+_NAMES = re.compile(
+    r"\b(?:Dr|Prof|[Ss]igned|by)\b\.?(?: (?:[A-Z]\w+|van|de[rn]?))+"
+    r"|(?i:sj\w+gren|l\w+ffler|de novo|café)"
 )
 # A plain <br> and HL7's \.br\ are read as line breaks, and draw no warning.
 _MARKUP = {
@@ -34,16 +47,15 @@ _MARKUP = {
 }
 
 
+def require_english(reports: Sequence[str], what: str) -> None:
+    """`what` says what is refused, and the remedy."""
+    if foreign := _foreign(reports):
+        raise UserError(f"{foreign}; {what}")
+
+
 def language_warning(reports: Sequence[str]) -> str | None:
     """One line on whatever keeps these reports from being plain English text."""
-    sample = reports[:: len(reports) // SAMPLE + 1]
-    foreign = sum(map(_is_foreign, sample))
-    warnings = []
-    if foreign and foreign >= FOREIGN_SHARE * len(sample):
-        warnings.append(
-            f"{foreign / len(sample):.0%} of the reports do not look like English. The labelers read only English and "
-            "call other text normal, so clinical scores and rewards mean nothing for these reports"
-        )
+    warnings = [foreign] if (foreign := _foreign(reports)) else []
     for name, pattern in _MARKUP.items():
         if marks := [mark[0] for mark in map(pattern.search, reports) if mark]:
             warnings.append(
@@ -53,8 +65,20 @@ def language_warning(reports: Sequence[str]) -> str | None:
     return ". ".join(warnings) or None
 
 
+def _foreign(reports: Sequence[str]) -> str | None:
+    sample = [report for report in reports[:: len(reports) // SAMPLE + 1] if report.strip()]
+    share = sum(map(_is_foreign, sample)) / max(1, len(sample))
+    if share < FOREIGN_SHARE:
+        return None
+    return f"{share:.0%} of the reports are not in English, and the labelers would misread them"
+
+
 def _is_foreign(report: str) -> bool:
-    words = re.findall(r"[^\W\d_]+", fold(report).lower())
-    english = sum(_ENGLISH.fullmatch(word) is not None for word in words)
-    foreign = sum(_FOREIGN.fullmatch(word) is not None for word in words)
-    return foreign > english or (len(words) >= 15 and not english)
+    words = re.findall(r"[^\W\d_]+", _NAMES.sub("", fold(report)).lower())
+    votes = list(map(_vote, words))
+    return sum(votes) > 0 or (len(words) >= 15 and -1 not in votes)
+
+
+@lru_cache(maxsize=2**14)
+def _vote(word: str) -> int:
+    return -1 if _ENGLISH.fullmatch(word) else bool(_FOREIGN.fullmatch(word))

@@ -1,3 +1,4 @@
+import csv
 import json
 
 import pytest
@@ -6,7 +7,7 @@ from hypothesis import strategies as st
 
 from rrg.core.errors import UserError
 from rrg.core.vocabulary import END, UNKNOWN, Vocabulary
-from rrg.reading.language import language_warning
+from rrg.reading.language import language_warning, require_english
 from rrg.reading.text import CLEANING, readable, sentences, tokenize
 
 PIECES = ["No", "effusion", "T11", "4.5", "cm", "1.", "2)", "s/p", "___", "Dr.", "é", *" \n.,;:?/-%<'()"]
@@ -141,6 +142,14 @@ def test_readable_restores_capitals_and_punctuation(text):
         "Épanchement pleural gauche.",
         "Non versamento pleurico.",
         "Sem alterações.",
+        "Zwerchfell glatt begrenzt.",
+        "Pneumothorax links.",
+        "Absence de pneumothorax.",
+        "Estudio normal.",
+        "Het hart is vergroot.",
+        "Nao ha pneumotorax.",
+        "Addensamento basale.",
+        "सामान्य छाती",
         "Geen afwijkingen.",
         "Cor dan pulmo normal.",
         "Akciğerler doğal.",
@@ -150,7 +159,10 @@ def test_readable_restores_capitals_and_punctuation(text):
         "لا يوجد",
     ],
 )
-def test_other_languages_draw_a_warning(report):
+def test_other_languages_are_refused_or_warned_of(report):
+    with pytest.raises(UserError, match=r"^100% of the reports are not in English.*; translate them$") as refusal:
+        require_english([report, ""], "translate them")
+    assert report not in str(refusal.value)
     assert "English" in language_warning([report, report])
     assert "English" in language_warning([report, "The lungs are clear.", "No edema."])
     assert language_warning([report] + ["The lungs are clear."] * 99) is None
@@ -169,10 +181,21 @@ def test_other_languages_draw_a_warning(report):
         "3 µm",
         "Sjögren syndrome.",
         "DES in LAD",
+        "D/w Dr. Müller.",
+        "Normal. Signed Dan Lee",
+        "De novo nodule.",
+        "Cor pulmonale.",
     ],
 )
 def test_terse_english_draws_none(report):
     assert language_warning([report, report]) is None
+    require_english([report], "translate them")
+
+
+def test_real_english_is_not_refused_even_one_report_at_a_time(shared_data):
+    with (shared_data / "notes" / "manifest.csv").open() as file:
+        studies = [*csv.DictReader(file), *json.loads((shared_data / "iu" / "annotation.json").read_text())["train"]]
+    assert not any(language_warning([study["report"].replace("<", "")]) for study in studies)
 
 
 @pytest.mark.parametrize(
