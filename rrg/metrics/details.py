@@ -70,14 +70,15 @@ def places(text: str, uncertain: str = "negative") -> np.ndarray:
     return codes
 
 
-@lru_cache(maxsize=2**12)
+@lru_cache(maxsize=2**16)
 def _items(text: str, uncertain: str) -> dict[tuple[int, str], set[str]]:
     """The values of each observation's kinds of detail. Left and right together are the one side `both`."""
     items, counted = defaultdict(set), counted_statuses(uncertain)
     for fact in facts(text):
-        for kind, value in {"observation": "stated", "side": fact.side, "zone": fact.zone, "size": fact.size}.items():
-            if value and fact.status in counted:
-                items[fact.observation, kind].add(value)
+        if fact.status in counted:
+            for kind, value in zip(("observation", "side", "zone", "size"), ("stated", *fact[2:]), strict=True):
+                if value:
+                    items[fact.observation, kind].add(value)
     return {key: {"both"} if key[1] == "side" and len(values) > 1 else values for key, values in items.items()}
 
 

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import filterfalse, pairwise
 from typing import NamedTuple
 
 from rrg.core.observations import NEGATIVE
 from rrg.core.vocabulary import SEPARATOR, parts, whole
 from rrg.reading import phrases
+from rrg.reading.claims import Sentence
 from rrg.reading.facts import IN_THE_LUNGS, details_in, sentences_of, sides_and_zones
+from rrg.reading.layout import CACHED
 from rrg.reading.rules import contradictions
 from rrg.reading.text import sentences
 
@@ -49,26 +51,30 @@ def flaws(tokens: Sequence[str], cut: bool = False, has_parts: bool = False) -> 
             loops=first.loops + second.loops,
         )
     found = sentences(tokens)
-    gists = [tuple(word for word in words if word not in _FILLERS) for words in found]
+    gists = {tuple(filterfalse(_FILLERS.__contains__, words)) for words in found}
     broken_off = cut or not found or tokens[-1] != "."
     closed = found[:-1] if broken_off else found
-    empty = sum(pair == (".", ".") for pair in pairwise([".", *tokens]))
+    empty = list(pairwise([".", *tokens])).count((".", "."))
     return Flaws(
-        repeated_sentences=len(gists) - len(set(gists)),
+        repeated_sentences=len(found) - len(gists),
         unfinished=broken_off + empty + sum(map(_dangles, closed)),
         contradictions=contradictions(" ".join(tokens)),
         loops=sum(map(_loops, found)),
     )
 
 
-@lru_cache(maxsize=2**15)
+@lru_cache(maxsize=CACHED)
 def _dangles(sentence: tuple[str, ...]) -> bool:
     return _FILLERS.issuperset(sentence) or _DANGLING.search(" ".join(sentence[-3:])) is not None
 
 
-@lru_cache(maxsize=2**15)
+@lru_cache(maxsize=CACHED)
 def _loops(sentence: tuple[str, ...]) -> bool:
     """A word or phrase said again at once, a long phrase that comes round again, or one finding listed twice."""
+    if _lists_twice(" ".join([*sentence, "."])):
+        return True
+    if len(set(sentence)) == len(sentence):
+        return False
     if any(first == second and first in _JOINERS for first, second in pairwise(sentence)):
         return True
     words = [word for word in sentence if word not in _JOINERS]
@@ -78,7 +84,7 @@ def _loops(sentence: tuple[str, ...]) -> bool:
             if again and not _MAY_REPEAT.search(" ".join(words[start:end])):
                 return True
     answer = words[words.index(":") + 1 :] if ":" in words else words  # a field may repeat its name
-    return _comes_round(answer) or _lists_twice(" ".join(sentence))
+    return _comes_round(answer)
 
 
 def _comes_round(words: list[str]) -> bool:
@@ -115,15 +121,16 @@ def unsupported_places(text: str, reference: str) -> tuple[int, int]:
 
 
 def _placed(report: str) -> set[tuple[str, str]]:
+    return {pair for sentence in sentences_of(report) for pair in _placed_in(sentence)}
+
+
+@lru_cache(maxsize=CACHED)
+def _placed_in(sentence: Sentence) -> tuple[tuple[str, str], ...]:
     """Pairs of a finding and a side or zone."""
-    placed = set()
-    for sentence in sentences_of(report):
-        if not sentence.claims and not _NOTHING_WRONG.search(sentence.words):
-            placed |= {("something else", place) for place in _places(sentence.words)}
-        for claim in sentence.claims:
-            if claim.status != NEGATIVE:
-                placed |= {(claim.finding, place) for place in sides_and_zones(claim.details)}
-    return placed
+    if not sentence.claims and not _NOTHING_WRONG.search(sentence.words):
+        return tuple(("something else", place) for place in _places(sentence.words))
+    stated = (claim for claim in sentence.claims if claim.status != NEGATIVE)
+    return tuple((claim.finding, place) for claim in stated for place in sides_and_zones(claim.details))
 
 
 @lru_cache(maxsize=2**14)

@@ -21,13 +21,19 @@ def bleu_counts(hypothesis: Sequence[Hashable], reference: Sequence[Hashable], o
     The counts of a corpus are the sum of its reports' counts.
     """
     orders = range(1, order + 1)
-    matches = [(_ngrams(hypothesis, n) & _ngrams(reference, n)).total() for n in orders]
+    matches = [_matches(hypothesis, reference, n) for n in orders]
     candidates = [max(0, len(hypothesis) - n + 1) for n in orders]
     return np.array([*matches, *candidates, len(reference)])
 
 
-def _ngrams(tokens: Sequence[Hashable], n: int) -> Counter[tuple[Hashable, ...]]:
-    return Counter(zip(*(tokens[start:] for start in range(n)), strict=False))
+def _matches(hypothesis: Sequence[Hashable], reference: Sequence[Hashable], n: int) -> int:
+    ours, theirs = (
+        tokens if n == 1 else list(zip(*[tokens[start:] for start in range(n)], strict=False))
+        for tokens in (hypothesis, reference)
+    )
+    if len(distinct := set(ours)) == len(ours):  # as most longer n-grams are, and then none needs clipping
+        return len(distinct.intersection(theirs))
+    return (Counter(ours) & Counter(theirs)).total()
 
 
 def bleu(counts: ArrayLike) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 from rrg.core.observations import BLANK, NEGATIVE, POSITIVE, UNCERTAIN
@@ -23,11 +24,11 @@ _NAMED = [
 _NAMES = {f"term{index}": (kind, name) for index, (kind, name, _) in enumerate(_NAMED)}
 _TERM = any_of(phrases.CUES | {f"term{index}": pattern for index, (_, _, pattern) in enumerate(_NAMED)})
 _PIECE = re.compile(  # a slash is a word, and so is the empty place where one was deleted
-    r"(?P<mark>[,?=]|(?<!\d):|:(?!\d)|(?<!\S)(?<!\d )[-\N{EN DASH}]+(?!\S))|\b(?:w/out|[a-z]/[a-z]\b|w/|[a-z]+n't\b)"
+    r"[,?=]|(?<!\d):|:(?!\d)|(?<!\S)(?<!\d )[-\N{EN DASH}]+(?!\S)|\b(?:w/out|[a-z]/[a-z]\b|w/|[a-z]+n't\b)"
     rf"|(?:{phrases.SLASHED})(?={phrases.SLASHED})|(?<=[a-z])(?={phrases.SLASHED})|[^\W_]+|[/&]",
     re.IGNORECASE,
 )
-_MARKS = {",": ",", "?": "?", ":": ":", "=": ":"}  # any other is a dash
+_MARKS = {",": ",", "?": "?", ":": ":", "=": ":", "-": "-", "\N{EN DASH}": "-"}
 _WITHOUT_MARKS = str.maketrans(",?:-", "    ")
 _SIZE_BEFORE, _SIZE_AFTER = re.compile(phrases.SIZE_BEFORE), re.compile(phrases.SIZE_AFTER)
 _NEW_STATEMENT, _DESCRIBED = re.compile(phrases.NEW_STATEMENT), re.compile(phrases.DESCRIBED)
@@ -62,33 +63,43 @@ class Claim:
 class Sentence:
     """One sentence, or the part of one between semicolons, read in one pass over its findings and cues."""
 
+    is_field = False  # whether it only describes the finding before it, as "Side: left" does
+
     def __init__(self, text: str) -> None:
         self.text = text
-        self._origins: list[tuple[int, int]] = []  # for each character of `marked`, where its word stands in the text
         self.marked = ""  # the words, each followed by one character: the mark after it, or else a space
-        for piece in _PIECE.finditer(text):
-            if piece["mark"] and self.marked.endswith(" "):
-                self.marked = self.marked[:-1] + _MARKS.get(piece[0], "-")
-            elif not piece["mark"] or piece[0] == "?":
-                for word in _spelt_out(piece[0].lower()).split():
-                    self.marked += word + " "
-                    self._origins += [piece.span()] * (len(word) + 1)
+        for piece in _PIECE.findall(text):
+            mark, words = _spelt_out(piece)
+            if mark and self.marked.endswith(" "):
+                self.marked = self.marked[:-1] + mark
+            elif words:
+                self.marked += words
         self.words = self.marked[:-1].translate(_WITHOUT_MARKS)
         title = _DENIES_LIST.match(self.marked[:-1])
         terms = _TERM.finditer(self.words, title.end() if title else 0)
         self.terms = [term for term in terms if term.lastgroup != "ignore"]
         self.claims: list[Claim] = []
-        awaits = _AWAITS.search(self.words)
-        self._awaited_from = awaits.start() if awaits else len(self.words)
         self._begin(NEGATIVE if title else POSITIVE)
         for index, term in enumerate(self.terms):
             self._take(index, term)
         self._read_fields()
         self.claims = [claim for claim in self.claims if claim.status != BLANK]
+        del self.terms, self._clause  # a corpus of sentences stays in memory
 
     def span(self, start: int, end: int) -> tuple[int, int]:
         """Where a stretch of `words` stands in the text."""
         return self._origins[start][0], self._origins[end][1]
+
+    @cached_property
+    def _origins(self) -> list[tuple[int, int]]:
+        """For each character of `marked`, where its word stands in the text."""
+        origins: list[tuple[int, int]] = []
+        is_open = False  # for a mark
+        for piece in _PIECE.finditer(self.text):
+            mark, words = _spelt_out(piece[0])
+            is_open = bool(words) and not (mark and is_open)
+            origins += [piece.span()] * len(words) * is_open
+        return origins
 
     def _begin(self, scope: int, cue: str = "") -> None:
         self._scope, self._cue = scope, cue  # the status that the next finding takes, and the words that gave it
@@ -124,7 +135,8 @@ class Sentence:
                 self._begin(_SCOPES[str(kind)], term[0])
 
     def _is_awaited(self, cue: re.Match[str]) -> bool:
-        return cue.start() >= self._awaited_from and _GOES_AWAY.search(cue[0]) is not None
+        awaits = _GOES_AWAY.search(cue[0]) and _AWAITS.search(self.words)
+        return awaits is not None and awaits.start() <= cue.start()
 
     def _state(self, claim: Claim) -> None:
         asks_next = self.marked[claim.end] == "?" and _TERM.match(self.words, claim.end + 1)
@@ -245,10 +257,13 @@ class Sentence:
         return listed
 
 
-def _spelt_out(word: str) -> str:
+@lru_cache(maxsize=2**14)
+def _spelt_out(piece: str) -> tuple[str, str]:
+    """The mark that a piece is, and its words, each with a space. A question mark after no word is "query"."""
+    word, mark = piece.lower(), _MARKS.get(piece[:1], "")
     if word.endswith("n't"):
-        return {"can't": "cannot", "won't": "will not"}.get(word, f"{word[:-3]} not")
-    return phrases.SHORTHAND.get(word, word.replace("/", " or "))
+        word = {"can't": "cannot", "won't": "will not"}.get(word, f"{word[:-3]} not")
+    return mark, "" if mark and mark != "?" else phrases.SHORTHAND.get(word, word.replace("/", " or ")) + " "
 
 
 def _hedge_alternatives(claims: list[Claim]) -> None:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from copy import copy
 from dataclasses import replace
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from rrg.core.observations import NEGATIVE, OBSERVATIONS
 from rrg.reading import phrases
 from rrg.reading.claims import ANSWER, STATUS_OF_ANSWER, Claim, Sentence, any_of
-from rrg.reading.layout import statements
+from rrg.reading.layout import CACHED, plain_sentences, statements
 from rrg.reading.notation import fold
 
 IN_THE_LUNGS = {"Lung Opacity", "Lung Lesion", "Edema", "Consolidation", "Pneumonia", "Atelectasis"}
@@ -51,14 +51,18 @@ class Fact(NamedTuple):
     size: str = ""  # small, moderate or large
 
 
-@lru_cache(maxsize=2**12)
 def facts(text: str) -> tuple[Fact, ...]:
     """In reading order. "Small left and large right effusions" gives one for each place."""
+    return tuple(chain.from_iterable(map(_facts, sentences_of(text))))
+
+
+@lru_cache(maxsize=CACHED)
+def _facts(sentence: Sentence) -> tuple[Fact, ...]:
     return tuple(
         Fact(OBSERVATIONS.index(claim.finding), claim.status, *place)
-        for claim in claims_of(text)
+        for claim in sentence.claims
         if claim.finding in OBSERVATIONS
-        for place in _grouped(claim.details)
+        for place in (_grouped(claim.details) if claim.details else [()])
     )
 
 
@@ -72,12 +76,11 @@ def compares_with_prior(text: str) -> bool:
     return _COMPARES.search(" ".join(text.lower().split())) is not None
 
 
-def claims_of(report: str) -> list[Claim]:
-    return [claim for sentence in sentences_of(report) for claim in sentence.claims]
-
-
-@lru_cache(maxsize=2**12)  # a sampled report is labelled and searched for flaws in the same step
+@lru_cache(maxsize=CACHED // 2)
 def sentences_of(report: str) -> list[Sentence]:
+    plain = list(map(read, plain_sentences(report)))
+    if plain and not any(sentence.is_field for sentence in plain):
+        return plain
     return [sentence for _, sentence in read_all(fold(report))]
 
 
@@ -88,7 +91,7 @@ def read_all(folded: str) -> Iterator[tuple[int, Sentence]]:
         for clause in _CLAUSE.finditer(folded, start, end):
             for offset, text in _fields_apart(clause[0].rstrip()):
                 sentence = read(text)
-                if found and not sentence.claims and _FIELD.match(sentence.marked) and _as_title(found[-1][1]).claims:
+                if found and sentence.is_field and _as_title(found[-1][1]).claims:
                     found[-1][2].append(sentence)
                 else:
                     found.append((clause.start() + offset, text, []))
@@ -143,12 +146,13 @@ def _answered(claim: Claim, fields: list[Sentence], has_colon: bool) -> list[Cla
     return [stated, *denied] if stands or not denied else denied
 
 
-@lru_cache(maxsize=2**15)
+@lru_cache(maxsize=CACHED)
 def read(text: str) -> Sentence:
     """One sentence, with the context and the details of its claims."""
     sentence = Sentence(text)
     claims = sorted(sentence.claims, key=lambda claim: claim.start)
     if not claims:
+        sentence.is_field = _FIELD.match(sentence.marked) is not None
         return sentence
     for claim, spans in zip(claims, _descriptions(sentence, claims), strict=True):
         narrowing = _NARROWS_ALL.findall(sentence.words, 0, claim.start) if claim.status == NEGATIVE else []
@@ -201,17 +205,17 @@ def _phrases(sentence: Sentence, claims: list[Claim]) -> Iterator[tuple[int, int
 
 
 def _details(sentence: Sentence, claim: Claim, spans: list[Span]) -> Details:
-    is_part = claim.finding == "Cardiomegaly" or claim.kind == "part"
-    is_measured = claim.finding == "Lung Lesion"
-    words = _present(sentence.words if is_measured else re.sub(r"[cm]m\b", "__", sentence.words), spans[-1][1])
-    if claim.kind != "part":
-        words = _DEGREE.sub(lambda degree: _blank(degree) if _EXTENT.search(degree[0]) else degree[0], words)
-    found = [detail for span in spans for detail in details_in(words, *span)]
-    if is_part:  # "a large heart" says no more than "enlarged"
-        return [detail for detail in found if detail[0] == "size" and "large" not in claim.context.split()]
+    found = [detail for span in spans for detail in details_in(sentence.words, *span)]
     if claim.finding == "Support Devices":  # its side is where it enters, and not where its tip lies
         sides = [detail for detail in found if detail[0] == "side"]
         return [] if sentence.words.startswith("tip", claim.start) else sides[:1]
+    words, is_measured = sentence.words, claim.finding == "Lung Lesion"
+    if is_measured or "size" in dict(found):
+        words = _present(words if is_measured else re.sub(r"[cm]m\b", "__", words), spans[0][0], spans[-1][1])
+        words = words if claim.kind == "part" else _DEGREE.sub(_without_size, words)
+        found = [detail for span in spans for detail in details_in(words, *span)]
+    if claim.finding == "Cardiomegaly" or claim.kind == "part":  # "a large heart" says no more than "enlarged"
+        return [detail for detail in found if detail[0] == "size" and "large" not in claim.context.split()]
     if is_measured and "size" not in dict(found):
         sizes = (size.span() for span in spans for size in _EXTENT.finditer(words, *span))
         written = (sentence.span(start, end) for start, end in sizes if not _DISTANCE.match(words, end))
@@ -219,18 +223,21 @@ def _details(sentence: Sentence, claim: Claim, spans: list[Span]) -> Details:
     return found
 
 
-def _present(words: str, end: int) -> str:
-    """The words with each former size blanked, as in "previously large" and "the large effusion is now small"."""
+def _present(words: str, start: int, end: int) -> str:
+    """With the former sizes of a stretch blanked, as in "previously large" and "the large effusion is now small"."""
 
     def kept(size: re.Match[str]) -> str:
-        former = _FORMER_BEFORE.search(words, 0, size.start()) or _FORMER_AFTER.match(words, size.end(), end)
-        return _blank(size) if former else size[0]
+        is_former = start <= size.start() < end and (
+            _FORMER_BEFORE.search(words, max(0, size.start() - 120), size.start())
+            or _FORMER_AFTER.match(words, size.end(), end)
+        )
+        return _without_size(size) if is_former else size[0]
 
     return _EXTENT.sub(kept, words)
 
 
-def _blank(match: re.Match[str]) -> str:
-    return "_" * len(match[0])
+def _without_size(match: re.Match[str]) -> str:
+    return _EXTENT.sub(lambda size: "_" * len(size[0]), match[0])
 
 
 def details_in(words: str, start: int, end: int) -> Details:

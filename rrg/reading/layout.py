@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rrg.reading.notation import LIST_MARKER
 
+CACHED = 2**18  # sentences, enough for the drafts and references of a large test split
 ABBREVIATED = r"\b(?:dr|vs|approx|e\.g|i\.e|a\.m|p\.m|neg|poss|prob|susp|bilat|rt|lt|incl|cf|evid|sig|signif|pulm)\."
 
 _REPORT = r"report|results?|description|observations|interpretation"
@@ -100,12 +101,30 @@ _END = re.compile(
 )
 _LEADING_MARKER = re.compile(rf"\s*(?:{LIST_MARKER}(?=\s*[^\s.]))?")
 _NUMBERED = re.compile(r"(?<!\S)\(?(\d)[.)]\s")
+_PLAIN = re.compile(r" ?(?!o )[A-Za-z](?:[A-Za-z0-9 ,/']|\b-(?![vV][eE])\b){1,1000}(?<!\d)(?<!\b[A-Za-z])")
+_ABBREVIATED = re.compile(ABBREVIATED, re.IGNORECASE)
 
 
 class Heading(NamedTuple):
     kind: str  # a key of _TITLES, or `preamble`
     start: int
     end: int
+
+
+def plain_sentences(report: str) -> list[str]:
+    """The statements of mere prose, spelt alike for a text and its tokens. Any other report gives none.
+
+    Most reports are of this kind, and need neither folding nor a search for headings and list items.
+    """
+    found = list(map(_plain_sentence, report[:-1].split("."))) if report.endswith(".") else []
+    return found if all(found) else []
+
+
+@lru_cache(maxsize=CACHED)
+def _plain_sentence(text: str) -> str:
+    if not _PLAIN.fullmatch(text) or _HEADING.match(f"{text}.") or _ABBREVIATED.search(f"{text[-8:]}."):
+        return ""
+    return text.lower().strip().replace(" ,", ",")
 
 
 @lru_cache(maxsize=4096)
@@ -119,7 +138,7 @@ def kind_of(title: str) -> str | None:
 
 def headings(report: str) -> list[Heading]:
     """The known headings in order. What stands before the final report, such as a wet read, is skipped."""
-    if report.islower() and not re.search(r"[:\n]| [-\N{EN DASH}]", report):  # as most sampled reports are
+    if plain_sentences(report) or (report.islower() and not re.search(r"[:\n]| [-\N{EN DASH}]", report)):
         return []
     found = []
     for match in _HEADING.finditer(report):

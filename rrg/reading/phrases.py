@@ -169,8 +169,8 @@ SECOND_SIZE = (
 )
 # The value after a cardiothoracic ratio, in the text as it is written: 0.58, > 50% or 17/30.
 RATIO_VALUE = (
-    r"(?:[^\w>]|ctr|is|was|of|at|about|measur\w+|calculated|estimated|now|stable|unchanged|\w+ly|approx|less|below"
-    r"|under|than|(?P<over>>|greater|more|above|over|exceed\w+))*?"
+    r"(?>[^\w>]|(?:ctr|is|was|of|at|about|measur\w+|calculated|estimated|now|stable|unchanged|\w+ly|approx|less|below"
+    r"|under|than)\b|(?P<over>>|greater|more|above|over|exceed\w+))*?"
     r"(?<![.\d])(?P<value>\d*\.?\d+)(?: ?[/:] ?(?P<of>[1-9]\d+(?:\.\d+)?))?"
 )
 
@@ -276,7 +276,7 @@ AWAITS = (
     r"|(?:for|to|(?:repeat|follow ?up)(?: \w+){0,5} (?:after|following))(?=(?: \w+)? (?:resolution|clearing|removal))"
     r"|(?=(?:resolution|removal) of(?: \w+){1,6} (?:should|(?:is|are) (?:recommended|advised|suggested|expected))))\b"
 )
-# A title that denies the list under it.
+# A title that denies the list under it. The cleaning `clinical-2` reads this too, so it must not change.
 DENIES_LIST = (
     r"(?:(?:the|following|findings?|is|are|were|pertinent) )*"
     rf"(?:(?:not|none) (?:\w+ly )?(?:{_SEEN}|found|observed)|ruled out|excluded|resolved|removed|absent|negatives?|no"
@@ -451,7 +451,7 @@ OTHER_FIELD = (
 STATUS_FIELD = r"(?:present|presence|status|seen)[:?]"
 FIELD = (
     rf"(?:{_NAME}[:-]|{OTHER_FIELD}|{STATUS_FIELD}|(?:(?:{_PLACE}) )*(?:{_PLACE})[:-](?:{_VALUE})\b)"
-    rf"|(?:(?:{_VALUE}|{_NAME})[ :-])*(?:{_VALUE})(?=,| ?$)"
+    rf"|(?>(?:{_VALUE}|{_NAME})[ :-])*(?:{_VALUE})(?=,| ?$)"
 )
 
 # What compares with an earlier study. "Prior surgery", "degenerative change" and "no prior study" do not.

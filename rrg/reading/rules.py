@@ -14,8 +14,9 @@ import numpy as np
 
 from rrg.core.observations import BLANK, NEGATIVE, NO_FINDING, OBSERVATIONS, POSITIVE, SUPPORT_DEVICES, UNCERTAIN
 from rrg.reading import phrases
-from rrg.reading.claims import Claim, any_of
-from rrg.reading.facts import IN_THE_LUNGS, IN_THE_PLEURA, claims_of, facts, read_all, sentences_of, sides_and_zones
+from rrg.reading.claims import Claim, Sentence, any_of
+from rrg.reading.facts import IN_THE_LUNGS, IN_THE_PLEURA, facts, read_all, sentences_of, sides_and_zones
+from rrg.reading.layout import CACHED
 from rrg.reading.notation import fold_with_origins
 
 STRENGTH = {BLANK: 0, NEGATIVE: 1, UNCERTAIN: 2, POSITIVE: 3}  # the strongest mention gives the label
@@ -81,8 +82,7 @@ class _Said(NamedTuple):
 
 def contradictions(text: str) -> int:
     """How many observations a report both states and denies. One device may go while another stays."""
-    claims = [claim for claim in claims_of(text) if _INDEX.get(claim.finding, NO_FINDING) < SUPPORT_DEVICES]
-    stated = {_said(claim, claim.finding) for claim in claims if claim.status == POSITIVE}
+    stated = {said for sentence in sentences_of(text) for said in _stated(sentence)}
     if not stated:
         return 0
     negatives, verdicts = _negatives(text)
@@ -103,11 +103,22 @@ def denials(text: str) -> frozenset[int]:
     )
 
 
+@lru_cache(maxsize=CACHED)
+def _stated(sentence: Sentence) -> tuple[_Said, ...]:
+    claims = (claim for claim in sentence.claims if _INDEX.get(claim.finding, NO_FINDING) < SUPPORT_DEVICES)
+    return tuple(_said(claim, claim.finding) for claim in claims if claim.status == POSITIVE)
+
+
+@lru_cache(maxsize=CACHED)
+def _denied(sentence: Sentence) -> tuple[_Said, ...]:
+    said = (_said(claim, finding) for claim in sentence.claims if claim.status == NEGATIVE for finding in _reach(claim))
+    return tuple(denial for denial in said if "rest" not in denial.qualifiers)  # "otherwise clear" denies nothing
+
+
 def _negatives(text: str) -> tuple[set[_Said], set[str | None]]:
-    """The denials and the verdicts. "Otherwise clear" denies nothing."""
-    said = {_said(claim, finding) for claim in claims_of(text) if claim.status == NEGATIVE for finding in _reach(claim)}
-    verdicts = {_verdict(sentence.words) for sentence in sentences_of(text)}
-    return {denial for denial in said if "rest" not in denial.qualifiers}, verdicts
+    """The denials and the verdicts."""
+    found = sentences_of(text)
+    return {said for sentence in found for said in _denied(sentence)}, {_verdict(sentence.words) for sentence in found}
 
 
 def _said(claim: Claim, finding: str) -> _Said:
@@ -143,7 +154,7 @@ def _reach(denial: Claim) -> set[str]:
     return {denial.finding}
 
 
-@lru_cache(maxsize=2**14)
+@lru_cache(maxsize=CACHED)
 def _verdict(words: str) -> str | None:
     """What a sentence says of the study, the bones or the pleura as a whole: a key of VERDICTS, or nothing."""
     found = _VERDICT.search(words)
@@ -168,6 +179,6 @@ def _overrules(verdict: str | None, statement: _Said) -> bool:
     return verdict == "normal"
 
 
-@lru_cache(maxsize=2**14)
+@lru_cache(maxsize=2**16)
 def _qualifiers(context: str) -> frozenset[str | None]:
     return frozenset(match.lastgroup for match in _QUALIFIER.finditer(context))

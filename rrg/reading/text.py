@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 
 from rrg.core.errors import UserError
 from rrg.core.vocabulary import SEPARATOR, Vocabulary, is_clinical, whole
-from rrg.reading.layout import ABBREVIATED, statements
+from rrg.reading.layout import ABBREVIATED, CACHED, plain_sentences, statements
 from rrg.reading.notation import fold
 
 CLEANING = "clinical-2"  # for new models. A stored name never changes its meaning, so "clinical" is release 1's
@@ -34,8 +36,10 @@ def tokenize(text: str, cleaning: str = CLEANING, impression: str = "") -> list[
     if cleaning == "none":
         return text.split()
     if cleaning == "clinical-2":
-        text = fold(text)
-        return [token for start, end in statements(text) for token in _sentence(text[start:end])]
+        if not (found := plain_sentences(text)):
+            text = fold(text)
+            found = [text[start:end] for start, end in statements(text)]
+        return list(chain.from_iterable(map(_sentence, found)))
     if cleaning == "clinical":
         return _first_clinical(text)
     if cleaning in ("r2gen-iu", "r2gen-mimic"):
@@ -43,7 +47,8 @@ def tokenize(text: str, cleaning: str = CLEANING, impression: str = "") -> list[
     raise UserError(f"unknown text cleaning {cleaning!r}: it may come from a newer version of this package")
 
 
-def _sentence(statement: str) -> list[str]:
+@lru_cache(maxsize=CACHED)
+def _sentence(statement: str) -> tuple[str, ...]:
     """Lower-case words, the marks that carry meaning, and a full stop. 4.5, T11 and s/p stay whole."""
     tokens: list[str] = []
     for token in map(_plain, _WORD_OR_MARK.findall(statement.lower())):
@@ -51,9 +56,10 @@ def _sentence(statement: str) -> list[str]:
             tokens.append(token)
     if tokens and tokens[-1] in (",", ";", "-"):
         tokens.pop()
-    return [*tokens, "."] if any(map(str.isalnum, statement)) else []
+    return (*tokens, ".") if any(map(str.isalnum, statement)) else ()
 
 
+@lru_cache(maxsize=2**14)  # so that each word is also held once
 def _plain(token: str) -> str:
     if token.startswith("_"):
         return "___"

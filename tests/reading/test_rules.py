@@ -249,7 +249,9 @@ def test_the_order_and_repetition_of_sentences_change_nothing(parts):
     assert contradictions(forward) == contradictions(backward)
 
 
-@pytest.mark.parametrize("unit", ["heart ", "edema or ", "no ", "1.", "scar", "edema not seen ", "☐ a\n"])
+@pytest.mark.parametrize(
+    "unit", ["heart ", "edema or ", "no ", "1.", "scar", "edema not seen ", "☐ a\n", "side ", "small edema "]
+)
 def test_a_long_report_that_repeats_itself_is_read_in_pieces(unit):
     text = unit * (6000 // len(unit)) + ". Rib fracture."
     assert "+fracture" in signs(text)

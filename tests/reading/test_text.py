@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 from rrg.core.errors import UserError
 from rrg.core.vocabulary import END, UNKNOWN, Vocabulary
+from rrg.reading.facts import facts
 from rrg.reading.language import language_warning, require_english
+from rrg.reading.layout import plain_sentences
 from rrg.reading.text import CLEANING, readable, sentences, tokenize
 
 PIECES = ["No", "effusion", "T11", "4.5", "cm", "1.", "2)", "s/p", "___", "Dr.", "é", *" \n.,;:?/-%<'()"]
@@ -90,6 +92,17 @@ def test_tokens_survive_being_joined_and_end_in_a_full_stop(text, cleaning):
     tokens = tokenize(text, cleaning)
     assert " ".join(tokens).split() == tokens
     assert tokens[-1:] in (["."], [])
+
+
+PROSE = ["No", "edema", "left", "small", "Dr", "vs", "a", "o", "History", "FINDINGS", "4", "x-ve", ",", ".", "Effusion"]
+
+
+@given(st.lists(st.sampled_from(PROSE), min_size=1, max_size=9), st.booleans())
+def test_plain_prose_is_read_as_any_other_text_would_be(words, is_spaced):
+    text = " ".join([*words, "."]).replace(" .", " ." if is_spaced else ".")
+    assert not plain_sentences(f"{text} ")
+    assert tokenize(text) == tokenize(f"{text} ")
+    assert facts(text) == facts(f"{text} ")
 
 
 @given(reports)
@@ -195,7 +208,7 @@ def test_terse_english_draws_none(report):
 def test_real_english_is_not_refused_even_one_report_at_a_time(shared_data):
     with (shared_data / "notes" / "manifest.csv").open() as file:
         studies = [*csv.DictReader(file), *json.loads((shared_data / "iu" / "annotation.json").read_text())["train"]]
-    assert not any(language_warning([study["report"].replace("<", "")]) for study in studies)
+    assert [study["report"] for study in studies if "English" in (language_warning([study["report"]]) or "")] == []
 
 
 @pytest.mark.parametrize(
