@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import chain, pairwise
 from typing import NamedTuple
 
-from rrg.core.observations import NEGATIVE, OBSERVATIONS
+from rrg.core.observations import NEGATIVE, OBSERVATIONS, POSITIVE
 from rrg.reading import phrases
 from rrg.reading.claims import ANSWER, STATUS_OF_ANSWER, Claim, Sentence, any_of
 from rrg.reading.layout import CACHED, plain_sentences, statements
@@ -131,19 +131,22 @@ def _filled_in(text: str, fields: list[Sentence]) -> Sentence:
 
 def _answered(claim: Claim, fields: list[Sentence], has_colon: bool) -> list[Claim]:
     """What "Right: none" denies is not stated, unless another field or the title itself gives it a place or size."""
-    stated, denied = replace(claim, details=[*claim.details]), []
+    stated, others = replace(claim, details=[*claim.details]), []
     stands = bool(claim.details)
     for field in fields:
         name = _FIELD_NAME.match(field.marked)
         answer = ANSWER.match(field.words, name.end() if name else 0)
         status = STATUS_OF_ANSWER[str(answer.lastgroup)] if answer else stated.status
         details = _details(read(f"{field.text} lung"), claim, [(0, len(field.words))])  # for "Zone: lower"
-        if status == NEGATIVE and details:
-            denied.append(replace(claim, status=NEGATIVE, details=details))
-        elif status != NEGATIVE or _STATUS_FIELD.match(field.marked) or (has_colon and not (stands or denied)):
-            stated.status, stands = status, status != NEGATIVE or not denied
+        if claim.status == NEGATIVE and not answer and {"side", "size"} <= dict(details).keys():
+            others.append(replace(claim, status=POSITIVE, details=details))  # "Right: no effusion. Left: large"
+            stands = True
+        elif status == NEGATIVE and details:
+            others.append(replace(claim, status=NEGATIVE, details=details))
+        elif status != NEGATIVE or _STATUS_FIELD.match(field.marked) or (has_colon and not (stands or others)):
+            stated.status, stands = status, status != NEGATIVE or not others
             stated.details += details
-    return [stated, *denied] if stands or not denied else denied
+    return [stated, *others] if stands or not others else others
 
 
 @lru_cache(maxsize=CACHED)

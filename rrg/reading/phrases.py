@@ -169,6 +169,7 @@ SECOND_SIZE = (
 )
 # The value after a cardiothoracic ratio, in the text as it is written: 0.58, > 50% or 17/30.
 RATIO_VALUE = (
+    r"(?:.*\bnow(?= \d))?"
     r"(?>[^\w>]|(?:ctr|is|was|of|at|about|measur\w+|calculated|estimated|now|stable|unchanged|\w+ly|approx|less|below"
     r"|under|than)\b|(?P<over>>|greater|more|above|over|exceed\w+))*?"
     r"(?<![.\d])(?P<value>\d*\.?\d+)(?: ?[/:] ?(?P<of>[1-9]\d+(?:\.\d+)?))?"

@@ -94,6 +94,7 @@ CASES = {
     "Effusion: left\nHeart:\n- Size: enlarged": "effusion left; cardiomegaly",
     "Cardiomegaly.\nRight: clear\nLeft: clear": "cardiomegaly",
     "Right: no effusion\nLeft: small effusion": "no effusion right; effusion left small",
+    "Effusion:\nRight: no effusion\nLeft: large": "no effusion right; effusion left large",
     # Shadows
     "Ill-defined shadowing at the left base.": "opacity left lower",
     "There is a shadow in the right upper zone.": "opacity right upper",
@@ -113,6 +114,7 @@ CASES = {
     "Elevated cardiothoracic index with a left effusion.": "cardiomegaly; effusion left",
     "Heart size is increased at 17 cm.": "cardiomegaly",
     "CTR: 0.62 (normal < 0.5)": "cardiomegaly",
+    "The CTR was 0.6 and is now 0.45.": "no cardiomegaly",
     "CTR 18/30.": "cardiomegaly",
     "The cardiothoracic ratio is > 50%.": "cardiomegaly",
     "The cardiothoracic ratio measures 44%.": "no cardiomegaly",
