@@ -25,7 +25,7 @@ _OPPOSITE = {"left": "right", "right": "left"}
 def detail_counts(made: str, true: str, uncertain: str = "negative") -> tuple[int, int, int]:
     """The items that a draft shares with its reference, those of the draft, and those of the reference.
 
-    So that hedging never pays, the zones or sizes that a draft gives one observation count only if all are true.
+    So that listing them all never pays, the zones or sizes of one observation count only if all are true.
     """
     ours, theirs = _items(made, uncertain), _items(true, uncertain)
     hits = sum(len(values) for key, values in ours.items() if values <= theirs.get(key, set()))

@@ -1,4 +1,4 @@
-"""What no reader wants in a report at any preference, and no metric minds. Training and evaluation both count it."""
+"""What no reader wants in a report at any preference, and no metric minds."""
 
 import re
 from collections.abc import Sequence
