@@ -25,7 +25,7 @@ _OPPOSITE = {"left": "right", "right": "left"}
 def detail_counts(made: str, true: str, uncertain: str = "negative") -> tuple[int, int, int]:
     """The items that a draft shares with its reference, those of the draft, and those of the reference.
 
-    So that hedging never pays, the zones or sizes that a draft gives one observation count only if all are true.
+    So that listing them all never pays, the zones or sizes of one observation count only if all are true.
     """
     ours, theirs = _items(made, uncertain), _items(true, uncertain)
     hits = sum(len(values) for key, values in ours.items() if values <= theirs.get(key, set()))
@@ -70,14 +70,15 @@ def places(text: str, uncertain: str = "negative") -> np.ndarray:
     return codes
 
 
-@lru_cache(maxsize=2**12)
+@lru_cache(maxsize=2**16)
 def _items(text: str, uncertain: str) -> dict[tuple[int, str], set[str]]:
     """The values of each observation's kinds of detail. Left and right together are the one side `both`."""
     items, counted = defaultdict(set), counted_statuses(uncertain)
     for fact in facts(text):
-        for kind, value in {"observation": "stated", "side": fact.side, "zone": fact.zone, "size": fact.size}.items():
-            if value and fact.status in counted:
-                items[fact.observation, kind].add(value)
+        if fact.status in counted:
+            for kind, value in zip(("observation", "side", "zone", "size"), ("stated", *fact[2:]), strict=True):
+                if value:
+                    items[fact.observation, kind].add(value)
     return {key: {"both"} if key[1] == "side" and len(values) > 1 else values for key, values in items.items()}
 
 
