@@ -158,7 +158,7 @@ PRESETS = {
             "min_count": 1,
             "patience": 0,
         },
-        mle={"epochs": 5, "lr": 5e-3, "backbone_lr": 1e-3, "lr_decay": 0.7, "warmup": 20},
+        mle={"epochs": 5, "lr": 5e-3, "backbone_lr": 3e-3, "lr_decay": 0.7, "warmup": 20},
         rl=RL | {"epochs": 3, "lr": 1e-3, "lr_decay": 0.7, "freeze_backbone": True},
     ),
 }

@@ -164,22 +164,21 @@ def draw(findings: list[Finding], size: int, rng: random.Random, lateral: bool =
 
 
 def _draw_finding(canvas: _Canvas, finding: Finding, x: float, lung: np.ndarray) -> None:
-    """Draw on the lung whose centre line is at `x`."""
-    strength = finding.strength
-    if strength == FAINT and finding.name in SHADOWS["haze"]:
-        canvas.paint(lung * np.clip((canvas.y - 0.15) * 8, 0, 1), 0.45)
+    """Draw on the lung whose centre line is at `x`. A texture lets a small network find a thing from within it."""
+    strength, streaks = finding.strength, 0.07 * np.sin(32 * canvas.x)
+    if finding.name in SHADOWS["spot"]:
+        blob = np.exp(-((canvas.x - x) ** 2 + (canvas.y - finding.height) ** 2) / 0.03)
+        mottle = 2 * streaks * np.sin(32 * canvas.y)
+        canvas.pixels += blob * (mottle + (0.25 if strength == FAINT else 0.5 + 0.15 * strength))
     elif strength == FAINT:
-        canvas.paint(canvas.oval(x, finding.height, 0.19, 0.19), 0.48)
+        canvas.pixels += (0.13 + streaks) * canvas.oval(x, 0.5, 0.34, 0.3)
     elif finding.name == "effusion":  # fluid whitens the base, and climbs the chest wall
         level = 0.34 - 0.3 * strength - 0.6 * (canvas.x - x) ** 2
-        canvas.paint(lung * np.clip((canvas.y - level) * 20, 0, 1), 0.82 + 0.1 * strength)
+        canvas.paint(lung * np.clip((canvas.y - level) * 20, 0, 1), 0.78 + 0.1 * strength + streaks)
     elif finding.name == "pneumothorax":  # black air at the apex, above the thin white edge of the lung
         edge = -0.38 + 0.25 * strength
         canvas.paint(lung * (canvas.y < edge), 0.02)
         canvas.paint(lung * (np.abs(canvas.y - edge) < 0.02), 0.6)
-    elif finding.name == "nodule":
-        radius = 0.18 + 0.05 * strength
-        canvas.paint(canvas.oval(x, finding.height, radius, radius), 0.78 + 0.12 * strength)
     elif finding.name == "pacemaker":  # a metal box under the collar bone, and its lead down to the heart
         x = 1.2 * x or -0.5
         canvas.paint(canvas.oval(x / 2, -0.66, abs(x) / 2, 0.025, squareness=6), 1.0)
