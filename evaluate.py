@@ -237,8 +237,8 @@ def months(aligned: Pairs, column: str) -> list[str]:
     if column.lower() != "month" or not (dates := aligned.column(*DATE_COLUMNS)):
         raise UserError(f"neither file has a column named {column!r}; add it, or for --by month a column date")
     found = {date: re.match(r"((?:19|20)\d\d)[-/.]?(0[1-9]|1[0-2])", date) for date in dates if date}
-    if unread := [date for date, match in found.items() if not match]:
-        raise UserError(f"cannot tell the month of {unread[0]!r}; write dates as 2025-01-31, or add a column month")
+    if not all(found.values()):
+        raise UserError("cannot tell the month of every date; write dates as 2025-01-31, or add a column month")
     return ["-".join(match.groups()) if (match := found.get(date)) else "" for date in dates]
 
 

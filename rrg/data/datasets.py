@@ -1,49 +1,58 @@
-"""Find out how a data set is laid out and load it. R2Gen's annotation.json is read here."""
+"""A study's way from its table to a Dataset. A layout's reader yields entries, which are joined, split and checked."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rrg.core.errors import UserError, log
-from rrg.data import iu, mimic
-from rrg.data.manifests import STUDY_COLUMNS, TABLE_NAME, image_names, image_root, index_manifest, under
+from rrg.core.limits import MAX_REPORT_CHARS
+from rrg.data import iu, manifests, mimic, r2gen
 from rrg.data.naming import USUAL, Naming
-from rrg.data.splits import as_recorded
-from rrg.data.studies import Dataset, Record, Study, known_split, usable
+from rrg.data.splits import as_recorded, seeded_split
+from rrg.data.studies import (
+    MISSING,
+    PLAIN_IMAGES,
+    SPLITS,
+    Dataset,
+    Dropped,
+    Entry,
+    Record,
+    Study,
+    patient_in_files,
+    person,
+    rows_of,
+)
 from rrg.data.synthetic import MARKER, generate
-from rrg.data.tables import Columns, json_row, json_values, read_text
-
-_ANNOTATION_COLUMNS: Columns = {
-    "id": (),
-    "report": (),
-    "image_path": ("image_paths", "images", "image"),
-    "patient": ("patient_id", "subject_id"),
-    "indication": STUDY_COLUMNS["indication"],
-}
-_ANNOTATION_NEEDS = ("id", "report", "image_path")
-_NO_RECORD = Record()
+from rrg.data.tables import WORKBOOKS
+from rrg.imaging.header import Projection
+from rrg.imaging.views import describe, ranked, row_header, select
 
 # What marks a layout in a folder, in order of preference.
-_LANDMARKS = (
-    "annotation.json",
-    "annotation.json.gz",
-    mimic.SPLIT_TABLE,
-    f"2.*/{mimic.SPLIT_TABLE}",
-    f"physionet.org/files/mimic-cxr-jpg/2.*/{mimic.SPLIT_TABLE}",
-    f"{iu.KAGGLE_REPORTS}*",
-    *iu.NLM_REPORTS,
-    "manifest.*",
-)
+_LANDMARKS = ("annotation.json", "annotation.json.gz", *mimic.LANDMARKS, *iu.LANDMARKS, "manifest.*")
 _REMEDY = "put a manifest, MIMIC-CXR-JPG or IU X-Ray there (--download fetches it), or name another place with --data"
+_NO_REPORT, _NO_IMAGE, _NO_FRONTAL = "no report text in the chosen sections", "no image listed", "no frontal view"
+_NO_RECORD = Record()
+# A section of these words alone says that it is empty, or points to another.
+_PLACEHOLDER = re.compile(
+    r"""(?:1\.)? (?: [\W_] | (?:
+        none | nil | null | n[/.]?a | not | no\s(?:report|text|separate) | pending | tbd | follow | applicable
+        | available | given | provided | dictated | reported | recorded | described | discussed | stated | noted
+        | see | refer | please | as | per | same | above | below | attached | included | combined | detail(?:s|ed)?
+        | findings | impressions? | conclusions? | report | comments? | summary | section | full
+        | the | to | in | for | and | under | with
+    )\b )*+""",
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
-def load_dataset(
-    name: str, path: Path, *, views: int, needs: Sequence[str] = ("train", "val"), **reading: Any
-) -> Dataset:
-    """The usable studies of `index_dataset`, each with at most `views` images. No split in `needs` may be empty."""
-    return usable(index_dataset(name, path, views=views, **reading), views, needs)
+def load_dataset(name: str, path: Path, *, needs: Sequence[str] = ("train", "val"), **reading: Any) -> Dataset:
+    """The usable studies of `index_dataset`, each with the views that it is read by. No split in `needs` is empty."""
+    index = index_dataset(name, path, needs=needs, **reading)
+    return _usable(index, reading["views"], reading.get("frontal_only", False), needs)
 
 
 def index_dataset(
@@ -52,9 +61,11 @@ def index_dataset(
     *,
     views: int,
     sections: str = "findings",
+    frontal_only: bool = False,
     naming: Naming = USUAL,
     record: Record = _NO_RECORD,
     group: str = "",
+    needs: Sequence[str] = ("train", "val"),
 ) -> Dataset:
     """Every study in its split, usable or not. This needs no image file.
 
@@ -64,25 +75,23 @@ def index_dataset(
         log.info("drawing the synthetic set in %s", path)
         generate(path)
     source = find_source(path)
-    if source.is_dir() or source.suffix == ".tgz":
-        dataset = iu.index_nlm(source, sections)
-    elif source.match(mimic.SPLIT_TABLE):
-        dataset = mimic.index_mimic(source, sections)
-    elif source.match(f"{iu.KAGGLE_REPORTS}*"):
-        dataset = iu.index_kaggle(source, sections)
-    elif annotation := _as_annotation(source):
-        dataset = _index_annotation(source, annotation, sections, naming)
-        naming = replace(naming, image_root="")
-    else:
-        dataset = index_manifest(source, sections, naming, group, record)
-    if dataset.layout != "manifest" and group:
-        raise UserError(f"{source} is not a manifest, so it has no column {group!r}; list its studies in one")
-    if dataset.layout != "manifest" and naming != USUAL:
-        log.warning("%s is not a manifest, so the names given for its columns or its image root have no effect", source)
-    if dataset.equalized and views > 1:
-        dataset = replace(dataset, studies=mimic.by_study(dataset.studies, source.parent))
-    dataset = replace(dataset, record=record)
-    return as_recorded(dataset) if dataset.seeded and record.marks else dataset
+    layout, entries = _read(source, sections, naming, group)
+    equalized = layout != "manifest" and mimic.is_mimic(entries)
+    if equalized and (views > 1 or frontal_only):
+        entries = mimic.with_views(entries, source.parent, by_study=views > 1)
+    joined = _join(entries)
+    dataset = Dataset([_study(entry, sections) for entry in joined], layout, source, equalized, record=record)
+    if layout == "manifest":
+        manifests.require_text(source, [study.report for study in dataset.studies], "--report-column")
+    return _split(dataset, joined, needs)
+
+
+def read_image_manifest(path: Path, naming: Naming = USUAL) -> list[Study]:
+    """The studies of a manifest for inference, which needs no report or split, and checks each study as it reads it."""
+    joined = _join(manifests.read(path, naming, for_inference=True))
+    if empty := next((entry for entry in joined if not entry.images), None):
+        raise UserError(f"{empty.where} names no image; fill in or delete that row")
+    return [_study(entry, "both") for entry in joined]
 
 
 def find_source(path: Path) -> Path:
@@ -92,7 +101,8 @@ def find_source(path: Path) -> Path:
     found = [file for landmark in _LANDMARKS for file in sorted(path.glob(landmark))]
     if found or not path.is_dir() or any(path.glob("[0-9]*.xml")):
         return found[0] if found else path
-    tables = sorted(file for file in path.iterdir() if TABLE_NAME.fullmatch(file.name))
+    tables = sorted(file for file in path.glob("[!.~]*") if file.name.lower().endswith(manifests.TABLES))
+    tables = [file for file in tables if file.suffix.lower() not in WORKBOOKS] or tables
     if len(tables) > 1:
         raise UserError(f"{path} holds several tables ({tables[0].name}, {tables[1].name}); name one with --data")
     if not tables:
@@ -100,32 +110,162 @@ def find_source(path: Path) -> Path:
     return tables[0]
 
 
-def _as_annotation(path: Path) -> dict[str, Any] | None:
-    """The content of a file that is one JSON object of splits, as R2Gen's is. Any other is a manifest."""
-    is_json = path.name.lower().endswith((".json", ".json.gz"))
-    values = [value for _, value in json_values(path, read_text(path))] if is_json else []
-    return values[0] if len(values) == 1 and isinstance(values[0], dict) and any(map(known_split, values[0])) else None
+def _read(source: Path, sections: str, naming: Naming, group: str) -> tuple[str, list[Entry]]:
+    """The layout's name, and its entries."""
+    if source.is_dir() or source.suffix == ".tgz":
+        layout, entries = "nlm", iu.read_nlm(source)
+    elif source.match(iu.KAGGLE_REPORTS):
+        layout, entries = "kaggle", iu.read_kaggle(source)
+    elif source.match(mimic.SPLIT_TABLE):
+        layout, entries = "mimic-cxr-jpg", mimic.read(source, sections)
+    elif content := r2gen.content_of(source):
+        layout, entries = "synthetic" if MARKER in content else "r2gen", r2gen.read(source, content, sections, naming)
+        naming = replace(naming, image_root="")
+    else:
+        return "manifest", manifests.read(source, naming, group)
+    if group:
+        raise UserError(f"{source} is not a manifest, so it has no column {group!r}; list its studies in one")
+    if naming != USUAL:
+        log.warning("%s is not a manifest, so the names given for its columns or its image root have no effect", source)
+    return layout, entries
 
 
-def _index_annotation(path: Path, content: dict[str, Any], sections: str, naming: Naming) -> Dataset:
-    if sections != "findings":
-        log.warning("%s has one text a study, which is used as it is: the choice of sections has no effect", path)
-    studies = []
-    for key, records in content.items():
-        if (split := known_split(key)) and isinstance(records, list):
-            for number, record in enumerate(records, start=1):
-                row = json_row(record, _ANNOTATION_COLUMNS, _ANNOTATION_NEEDS, f"{path}, {key} record {number}")
-                study = Study(row["id"], image_names(row["image_path"]), row["report"], row.get("patient", ""))
-                studies.append(replace(study, indication=row.get("indication", ""), split=split))
-        elif split or isinstance(records, list):
-            log.warning("%s: ignoring %r, which is not a list under train, val or test", path, key)
+def _join(entries: Iterable[Entry]) -> list[Entry]:
+    """One entry for each study, with its images frontal first."""
+    by_id = defaultdict(list)
+    for entry in entries:
+        by_id[entry.id].append(entry)
+    return [rows[0] if len(rows) == 1 and len(rows[0].images) < 2 else _joined(rows) for rows in by_id.values()]
 
-    sample = [study.images[0] for study in studies[:: 1 + len(studies) // 200] if study.images]
-    places = [Path(image_root(path, naming), place) for place in ("images", ".", "files", "images/files")]
-    root = next((place for place in places if any(os.path.isfile(place / name) for name in sample)), None)  # noqa: PTH113
-    folder = str(root or places[0])
-    studies = [replace(study, images=tuple(under(folder, name) for name in study.images)) for study in studies]
-    if root is None and sample and sample[0].startswith("CXR"):
-        studies = iu.with_published_images(studies, path.parent)
-    equalized = bool(sample) and all(map(mimic.IMAGE_PATH.search, sample))
-    return Dataset(studies, "synthetic" if MARKER in content else "r2gen", path, equalized)
+
+def _joined(rows: Sequence[Entry]) -> Entry:
+    cells: dict[str, str] = {}
+    for row in rows:
+        for name, cell in {**row.text, "patient": row.patient, "split": row.split}.items():
+            if cell and cells.setdefault(name, cell) != cell and name not in ("indication", "sentence"):
+                remedy = "" if name in ("patient", "split") else "join the parts of one report in one cell, or "
+                raise UserError(f"{row.where} gives its study a second, different {name}; {remedy}give it its own id")
+    if sentences := list(dict.fromkeys(filter(None, (row.text.get("sentence") for row in rows)))):
+        cells["sentence"] = " ".join([*(re.sub(r"(?<=\w)$", ".", one) for one in sentences[:-1]), sentences[-1]])
+    first: dict[str, Entry] = {}  # to list each image
+    images = [(image, row) for row in rows for image in row.images if first.setdefault(image.path, row) is row]
+    images = [images[index] for index in ranked([row_header(image.view) for image, _ in images])]
+    return rows[0]._replace(
+        images=[image for image, _ in images],
+        patient=cells.pop("patient", ""),
+        split=cells.pop("split", ""),
+        text=cells,
+        group=next((row.group for _, row in images if row.group), ""),  # a study's views and scanners may differ
+        patient_cell=max(row.patient_cell for row in rows),
+    )
+
+
+def _study(entry: Entry, sections: str) -> Study:
+    text = manifests.chosen_report(entry.text, sections)._asdict()
+    paths, listed = tuple(image.path for image in entry.images), tuple(entry.images)
+    known = {name: getattr(entry, name) for name in ("patient", "group", "split", "where")}
+    return Study(entry.id, paths, listed=listed, **text, **known)
+
+
+def _split(dataset: Dataset, entries: Sequence[Entry], needs: Sequence[str]) -> Dataset:
+    """As the source states it. Failing that as the run had it, as another column or the folders suggest, or seeded."""
+    studies, source, hint = _with_patients(dataset.studies), dataset.source, entries[0].split_by if entries else ""
+    unplaced = [study.where for study in studies if not study.split]
+    if not hint and len(unplaced) < len(studies):
+        if unplaced:
+            raise UserError(f"{unplaced[0]} has no split; write train, val or test")
+        return replace(dataset, studies=studies)
+
+    folder = "".join(os.path.commonprefix([entry.id for entry in entries if entry.by_path]).rpartition("/")[:2])
+    if unplaced:
+        seeded = seeded_split(person(study, folder) for study in studies)
+        studies = [replace(study, split=seeded[person(study, folder)]) for study in studies]
+        how = "seeded 7:1:2 by " + ("patient" if any(study.patient for study in studies) else "study")
+        how += "" if dataset.layout == "manifest" else " (published scores use R2Gen's annotation.json)"
+    elif any(study.split == "val" for study in studies):
+        how = f"taken from {hint}"
+    else:
+        seeded = seeded_split(person(study, folder) for study in studies if study.split == "train")
+        val = {study for study in studies if study.split == "train" and seeded[person(study, folder)] == "val"}
+        studies = [replace(study, split="val") if study in val else study for study in studies]
+        how = f"taken from {hint}, with a seeded tenth of train for val"
+
+    if recorded := as_recorded(studies, entries, folder, dataset.record):
+        if hint and set(recorded) != set(studies):
+            log.warning("%s: the run's own split is kept, whatever %s may say; a new run would differ", source, hint)
+        studies, how = recorded, "as the run had it"
+    elif hint and unplaced and "train" in needs:
+        raise UserError(
+            f"{source}: {hint} may hold the split, but does not plainly say train, val or test ({rows_of(unplaced)}); "
+            "write those in a column named split, or rename what is no split"
+        )
+    if needs or recorded:  # otherwise the studies may be taken as a whole
+        log.info("%s has no column named split, so that is %s", source, how)
+    return replace(dataset, studies=studies, seeded=True)
+
+
+def _with_patients(studies: list[Study]) -> list[Study]:
+    """The files name a patient where the table does not, unless they all name the same, as an anonymiser's may."""
+    named = [study if study.patient else replace(study, patient=patient_in_files(study)) for study in studies]
+    return named if len({study.patient for study in named} - {""}) > 1 else studies
+
+
+def _usable(index: Dataset, views: int, frontal_only: bool, needs: Sequence[str]) -> Dataset:
+    """Keep the studies that have a report and the files of their chosen views, and say what was dropped."""
+    kept, dropped, doubted, missing = [], Dropped(), defaultdict(list), Counter[str]()
+    for study in index.studies:
+        try:
+            study, warnings = _checked(study, index, views, frontal_only)
+        except UserError as refusal:
+            dropped[str(refusal).partition(";")[0]].append(study.where)
+            missing[study.split] += str(refusal) == MISSING
+            continue
+        kept.append(study)
+        for warning in warnings:
+            doubted[warning].append(study.where)
+    dataset, source = replace(index, studies=kept, indexed=index.studies, missing=missing), index.source
+    if missing.total() > len(kept):
+        raise UserError(
+            f"{missing.total():,} of {missing.total() + len(kept):,} studies in {source} lack their image files "
+            f"({rows_of(dropped[MISSING])}); put the images beside it, or correct --data or --image-root"
+        )
+
+    is_split = not index.seeded or bool(needs or index.record.marks or index.record.lost)
+    sizes = ", ".join(f"{len(dataset.splits[split]):,} {split}" for split in SPLITS)
+    log.info(
+        "%s (%s): kept %s", source, index.layout, f"{len(kept):,} of {len(index):,} studies" + f": {sizes}" * is_split
+    )
+    dropped.announce(expected=(_NO_REPORT, _NO_IMAGE, _NO_FRONTAL))
+    if empty := [split for split in needs if not dataset.splits[split]]:
+        raise UserError(f"{source} has no usable {empty[0]} study ({sizes}{dropped.causes()}); add some to that split")
+    homes = {person(study): study.split for study in reversed(kept) if study.patient and is_split}
+    for study in kept:
+        if study.patient and homes.get(person(study), study.split) != study.split:
+            doubted["the patient is in more than one split"].append(study.where)
+    for warning, places in doubted.items():
+        log.warning("in %s of the studies kept (%s), %s", f"{len(places):,}", rows_of(places), warning)
+    return dataset
+
+
+def _checked(study: Study, index: Dataset, views: int, frontal_only: bool) -> tuple[Study, Sequence[str]]:
+    """The study with its chosen views, and its warnings. Only a manifest's gets the choice and checks of inference."""
+    report, impression = study.report, study.impression
+    if len(report) > MAX_REPORT_CHARS:
+        raise UserError(f"report longer than {MAX_REPORT_CHARS:,} characters")
+    if impression and _PLACEHOLDER.fullmatch(impression):
+        report, impression = report.removesuffix(impression).rstrip(), ""
+    if _PLACEHOLDER.fullmatch(report.removesuffix(impression)):  # "Findings: None." would teach that it is normal
+        report = impression
+    if not report or not study.images:
+        raise UserError(_NO_IMAGE if report else _NO_REPORT)
+
+    order, warnings = select(study.listed, views) if index.layout == "manifest" else (range(len(study.listed)), [])
+    chosen = tuple(study.listed[place] for place in order)[:views]
+    if frontal_only:  # a manifest often leaves out a frontal's view, and MIMIC does not
+        first = row_header(chosen[0].view) if chosen[0].path.lower().endswith(PLAIN_IMAGES) else describe(chosen[0])
+        if first.is_lateral or (index.equalized and first.projection != Projection.FRONTAL):
+            raise UserError(_NO_FRONTAL)
+    paths = tuple(image.path for image in chosen)
+    if not all(map(os.path.isfile, paths)):
+        raise UserError(MISSING)
+    return replace(study, images=paths, listed=chosen, report=report, impression=impression), warnings

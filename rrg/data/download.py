@@ -1,87 +1,55 @@
-"""Fetch the IU X-Ray archives, and read tar archives without trusting them."""
+"""Fetch the IU X-Ray archives, and unpack them without trusting them."""
 
-import http.client
-import shutil
 import tarfile
-import urllib.request
 import zlib
-from collections.abc import Iterator
-from http import HTTPStatus
-from pathlib import Path, PurePosixPath, PureWindowsPath
-
-from tqdm import tqdm
+from pathlib import Path
 
 from rrg.core.errors import UserError, first_line, log
 from rrg.core.folders import atomic_folder
-from rrg.core.limits import MAX_IMAGE_BYTES
 
 OPEN_I = "https://openi.nlm.nih.gov/imgs/collections"
-IU_REPORTS = "NLMCXR_reports.tgz"
-IU_IMAGES = "NLMCXR_png.tgz"
-
-MAX_ARCHIVE_BYTES = 16 * 2**30  # unpacked; IU's images take under 2 GB
-MAX_ARCHIVE_FILES = 100_000
+IU_REPORTS, IU_IMAGES = "NLMCXR_reports.tgz", "NLMCXR_png.tgz"
+MAX_ARCHIVE_BYTES, MAX_ARCHIVE_FILES = 16 * 2**30, 100_000  # unpacked; IU's images take under 2 GB
 
 
 def download_iu(folder: Path, base_url: str = OPEN_I) -> None:
-    """Fetch the reports and images, and unpack the images. Run again, it does only what is left."""
+    """Fetch the archives that are not there yet, and unpack the images."""
+    import pooch
+
     log.info("IU X-Ray is from Open-i, U.S. National Library of Medicine, under CC BY-NC-ND 4.0")
-    for name in (IU_REPORTS, IU_IMAGES):
-        if not (folder / name).exists():
-            _fetch(f"{base_url.rstrip('/')}/{name}", folder / name)
+    pooch.get_logger().setLevel("WARNING")
+    for file in [file for file in (folder / IU_REPORTS, folder / IU_IMAGES) if not file.exists()]:
+        url, by_hand = f"{base_url}/{file.name}", f"fetch it in a browser into {folder}"
+        try:
+            pooch.retrieve(url, None, file.name, folder, progressbar=True)
+        except OSError as error:
+            raise UserError(f"cannot download {url}: {first_line(error)}; run again, or {by_hand}") from error
+        if not tarfile.is_tarfile(file):
+            file.unlink()
+            raise UserError(f"{url} sent something other than an archive; {by_hand}")
     unpack(folder / IU_IMAGES)
 
 
-def _fetch(url: str, path: Path) -> None:
-    """Go on from the part that an earlier run left. Unpacking checks the sum of the whole."""
-    part = path.with_name(f"{path.name}.part")
-    by_hand = f"fetch it in a browser into {path.parent}"
-    request = urllib.request.Request(url, headers={"Range": f"bytes={part.stat().st_size}-"} if part.exists() else {})
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with (
-            urllib.request.urlopen(request, timeout=60) as response,
-            part.open("ab" if response.status == HTTPStatus.PARTIAL_CONTENT else "wb") as file,
-            tqdm.wrapattr(file, "write", desc=path.name, total=response.length, disable=None) as counted,
-        ):
-            shutil.copyfileobj(response, counted)
-            if response.length:  # the bytes that are still due
-                raise ConnectionError("the connection closed early")
-    except (OSError, http.client.HTTPException) as error:
-        raise UserError(f"cannot download {url}: {first_line(error)}; run again to resume, or {by_hand}") from error
-    if not tarfile.is_tarfile(part):
-        part.unlink()
-        raise UserError(f"{url} sent something other than an archive; {by_hand}")
-    part.replace(path)
+def unpack(archive: Path) -> None:
+    """Into a folder named after the archive, unless that exists."""
+    if not archive.with_suffix("").exists():
+        log.info("unpacking %s", archive)
+        with atomic_folder(archive.with_suffix("")) as scratch:
+            extract(archive, scratch)
 
 
-def members(archive: Path) -> Iterator[tuple[PurePosixPath, bytes]]:
-    """The name and content of each file in a tar archive. Links, devices and names that climb out are refused."""
-    total = 0
+def extract(archive: Path, folder: Path) -> Path:
     try:
         with tarfile.open(archive) as tar:  # gzipped or not: some browsers take that layer off and keep the name
+            size = 0
             for count, member in enumerate(tar, start=1):
-                name = PureWindowsPath(member.name)  # which knows both kinds of slash, and drive letters
-                if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
-                    raise UserError(f"{archive}: {member.name!r} is a link or a device, or reaches outside its folder")
-                total += member.size
-                if member.size > MAX_IMAGE_BYTES or total > MAX_ARCHIVE_BYTES or count > MAX_ARCHIVE_FILES:
-                    raise UserError(f"{archive} unpacks to more than the limit at {member.name!r}; fetch it again")
-                if file := tar.extractfile(member):
-                    yield PurePosixPath(member.name), file.read()
+                if (size := size + member.size) > MAX_ARCHIVE_BYTES or count > MAX_ARCHIVE_FILES:
+                    raise UserError(f"{archive} unpacks to more than the limit; delete it and fetch it again")
+                tar.extract(member, folder, set_attrs=False, filter="data")
             while tar.fileobj.read(2**16):  # gzip checks its checksum only at the very end
                 pass
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        raise UserError(f"{archive} is damaged or incomplete ({first_line(error)}); delete it and fetch it") from error
-
-
-def unpack(archive: Path) -> Path:
-    """Unpack into a folder named after the archive, unless that exists."""
-    folder = archive.with_suffix("")
-    if not folder.exists():
-        log.info("unpacking %s", archive)
-        with atomic_folder(folder) as scratch:
-            for name, content in tqdm(members(archive), desc="unpacking", unit=" files", disable=None):
-                (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-                (scratch / name).write_bytes(content)
+        raise UserError(
+            f"cannot unpack {archive}, which may be damaged or unsafe; delete it: {first_line(error)}"
+        ) from error
     return folder

@@ -19,12 +19,13 @@ DICOMDIR = "1.2.840.10008.1.3.10"
 
 
 def find_studies(folder: Path, views: int) -> Iterator[Study]:
-    """Each study with all its images and rejection notes. DICOM studies come last, as their files may lie anywhere."""
+    """Each study with all its images and rejection notes. DICOM studies come last, and with no `views` alone."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     skipped: Counter[str] = Counter()
     by_uid: dict[str, dict[str, str]] = defaultdict(dict)  # each study's files, with their own UIDs
     notes: dict[str, str] = {}  # for a withdrawn image's UID, the rejection note's file
+    accessions: dict[str, str] = defaultdict(str)
     found = False
     for directory, files in walk(folder, skipped):
         loose = []
@@ -36,17 +37,18 @@ def find_studies(folder: Path, views: int) -> Iterator[Study]:
                     notes |= dict.fromkeys(header.withdraws, str(path))
                 case Header() as header:
                     by_uid[header.StudyInstanceUID][str(path)] = header.SOPInstanceUID
-                case _:
+                    accessions[header.StudyInstanceUID] = header.AccessionNumber or accessions[header.StudyInstanceUID]
+                case _ if views:
                     loose.append(path)
         for name, paths in group_by_name(loose, views, directory == folder).items():
             found = True
             yield Study((directory / name).relative_to(folder).as_posix(), tuple(map(str, paths)), "")
     for uid, images in by_uid.items():
         its_notes = sorted({notes[image] for image in images.values() if image in notes})
-        yield Study(uid, (*images, *its_notes), "")
+        yield Study(uid, (*images, *its_notes), "", accession=accessions[uid])
     for what, count in skipped.items():
         log.warning("skipped %d %s", count, what)
-    if not found and not by_uid:
+    if views and not found and not by_uid:
         raise UserError(f"{folder} holds no PNG, JPEG, TIFF or DICOM image")
 
 

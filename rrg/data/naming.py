@@ -11,7 +11,7 @@ HELP = {
     "id_column": "The table's column of study ids.",
     "image_column": "Its column of image paths, or one for each view: PA,LAT.",
     "report_column": "Its column of reference reports.",
-    "image_root": "The folder that its image paths start from.  [default: the table's]",
+    "image_root": "The folder that its image paths start from, or that has its DICOM files.  [default: the table's]",
     "prediction_column": "The column of generated reports in --predictions.",
 }
 

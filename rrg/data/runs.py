@@ -1,17 +1,23 @@
 """A run's data set, read and split as the run had it: for its later stages, its evaluation and its export."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rrg.core.errors import UserError, log
 from rrg.data.datasets import find_source, load_dataset
-from rrg.data.manifests import study_id
 from rrg.data.naming import USUAL, Naming
 from rrg.data.splits import RECORD_FILE, read_record, record_of
 from rrg.data.studies import Dataset, Record
-from rrg.data.tables import Row, has_columns
+from rrg.data.tables import has_columns
+
+
+def load_with(settings: Mapping[str, Any], data: Path, **reading: Any) -> Dataset:
+    """`load_dataset`, with all that a stage's settings say of its data."""
+    stored = {"naming": Naming.of(settings), "frontal_only": settings.get("frontal_only", False)}
+    reading = {"views": settings["views"], "sections": settings["sections"], **stored, **reading}
+    return load_dataset(settings["dataset"], data, **reading)
 
 
 def recall(settings: Mapping[str, Any], folder: Path, data: Path) -> Record:
@@ -21,33 +27,20 @@ def recall(settings: Mapping[str, Any], folder: Path, data: Path) -> Record:
     """
     if (folder / RECORD_FILE).exists():
         return read_record(folder / RECORD_FILE)
-    own = Path(settings["data"])
-    person = None if "id_column" in settings else _person_of_release_1
-    record = Record(lost=True, same_place=own.resolve() == data.resolve(), person=person)
+    own, release = Path(settings["data"]), 0 if "frontal_only" in settings else 3 if "id_column" in settings else 1
+    record = Record(release=release, lost=True, same_place=own.resolve() == data.resolve())
     if record.same_place or not own.exists():
         return record
     log.info("%s has no record of its split, so its own data, %s, is read to make one", folder, own)
     try:
-        return record_of(_load(settings, own, naming=Naming.of(settings), record=replace(record, same_place=True)))
+        return record_of(load_with(settings, own, record=replace(record, same_place=True)))
     except UserError as error:
         log.warning("%s", error)
         return record
 
 
-def _person_of_release_1(row: Row) -> str:
-    """Its seeded split went by ids as they were written, even NULL or 7.0, and by whole paths for want of them."""
-    patient = (row["patient"] or row.written[row.header("patient")].strip()) if "patient" in row else ""
-    kind, name = ("patient", patient) if patient else ("study", study_id(row) or row.where)
-    return f"{kind} {name.lstrip('0').lower()}"
-
-
 def load_run_dataset(
-    settings: Mapping[str, Any],
-    checkpoint: Path,
-    data: Path | None = None,
-    naming: Naming = USUAL,
-    needs: Sequence[str] = ("train", "val"),
-    group: str = "",
+    settings: Mapping[str, Any], checkpoint: Path, data: Path | None = None, naming: Naming = USUAL, **reading: Any
 ) -> Dataset:
     """The run's own data, or `data` in its place. What `naming` leaves empty is as the run had it."""
     own = Path(settings["data"])
@@ -59,8 +52,17 @@ def load_run_dataset(
         stored.pop("image_root", None)
         stored = {flag: name for flag, name in stored.items() if has_columns(find_source(data), name.split(","))}
     record = recall(settings, checkpoint.parent, data)
-    return _load(settings, data, naming=Naming(**stored | naming.given()), record=record, needs=needs, group=group)
+    return load_with(settings, data, naming=Naming(**stored | naming.given()), record=record, **reading)
 
 
-def _load(settings: Mapping[str, Any], data: Path, **reading: Any) -> Dataset:
-    return load_dataset(settings["dataset"], data, views=settings["views"], sections=settings["sections"], **reading)
+def held_out(settings: Mapping[str, Any], checkpoint: Path) -> dict[str, str]:
+    """For an export's `training["held_out"]`: hashes of each split's images, by which it knows its own table.
+
+    A stage whose record lacks them needs its data. Without that, this is empty.
+    """
+    try:
+        stored = recall(settings, checkpoint.parent, Path(settings["data"])).held_out
+        return dict(stored or record_of(load_run_dataset(settings, checkpoint)).held_out)
+    except UserError as error:
+        log.warning("the export cannot know the studies that it was trained on: %s", str(error).partition(";")[0])
+        return {}

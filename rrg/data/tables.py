@@ -1,4 +1,7 @@
-"""The one reader for text, CSV, JSON and JSON Lines, in the forms that people and spreadsheets save them."""
+"""The one reader for text, CSV, workbooks, JSON and JSON Lines, in the forms that people and programs save them.
+
+No message quotes a cell, which may hold a patient's name.
+"""
 
 import csv
 import gzip
@@ -6,8 +9,8 @@ import io
 import json
 import re
 import zlib
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
@@ -22,6 +25,7 @@ from rrg.core.limits import MAX_TABLE_BYTES
 # A column's name, and the other headers that mean it, best first; or as a str, the header that the user gave for it.
 Columns = Mapping[str, tuple[str, ...] | str]
 
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 HEADER_SEARCH_LINES = 30
 _DELIMITERS = "\x1f,;\t|"  # the first is for a table of one column, whose commas are text
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@]")
@@ -29,7 +33,6 @@ _NUMBER = re.compile(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _SPREADSHEET_TEXT = re.compile(r"""="(?P<formula>[^"]*)"|'(?P<prefixed>[-=+@].*|\d+)""", re.DOTALL)
 # How databases, R, pandas and spreadsheets write an empty cell.
 _MISSING = {"NULL", "null", "\\N", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "<NA>"}
-_JSON = re.compile(r'\s*(?:\{|\[\s*[{\]"])')
 _NOT_SPACE = re.compile(r"\S")
 # Left to choose among all code pages, a detector reads the "5°" of a short Windows file as Arabic.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
@@ -38,19 +41,16 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 class Row(dict[str, str]):
     """Trimmed cells by column name. A column that the file lacks is absent; `where` is for messages."""
 
-    __slots__ = ("where", "written", "_headers")
+    __slots__ = ("where", "written", "headers")
 
     def __init__(self, where: str, written: Mapping[str, str], headers: Mapping[str, str]) -> None:
+        """`written` has every cell as the file has it, by header. `headers` is what the file calls each column."""
         super().__init__({column: _cell(written[header]) for column, header in headers.items()})
-        self.where, self.written, self._headers = where, written, headers
-
-    def header(self, column: str) -> str:
-        """What the file calls a column. `written` has every cell under that name, as the file has it."""
-        return self._headers[column]
+        self.where, self.written, self.headers = where, written, headers
 
     def unread(self) -> dict[str, str]:
         """The cells of the file's other columns, by header."""
-        return {header: _cell(cell) for header, cell in self.written.items() if header not in self._headers.values()}
+        return {header: _cell(cell) for header, cell in self.written.items() if header not in self.headers.values()}
 
 
 class MissingColumn(UserError):
@@ -58,18 +58,18 @@ class MissingColumn(UserError):
 
 
 def read_rows(path: Path, columns: Columns, required: Sequence[str] = (), keep_empty: bool = False) -> Iterator[Row]:
-    """The rows of a CSV, TSV, JSON Lines or JSON file, told apart by content.
+    """The rows of a table, whose headers match whatever their case, spacing and punctuation.
 
-    Headers match whatever their case, spacing and punctuation. A JSON list or object comes back as JSON text.
-    An empty CSV row is skipped, or with `keep_empty` comes back with no cells.
+    A JSON list or object comes back as JSON text. An empty row is skipped, or with `keep_empty` has no cells.
     """
-    text = read_text(path).replace("\ufeff", "").rstrip("\x1a")  # the marks that joining files leaves behind
+    is_workbook = (data := _read_bytes(path)).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0"))
+    text = _sheet(path, data, columns) if is_workbook else _decoded(path, data)
+    text = text.replace("\ufeff", "").rstrip("\x1a")  # the marks that joining files leaves behind
     if not text.strip():
         raise UserError(f"{path} is empty")
-    if _JSON.match(text):
-        yield from (json_row(record, columns, required, where) for where, record in _json_records(path, text, columns))
-    else:
-        yield from (row for row in _csv_rows(path, text, columns, required) if row or keep_empty)
+    if re.match(r'\s*(?:\{|\[\s*[{\]"])', text):
+        return (json_row(record, columns, required, where) for where, record in _json_records(path, text, columns))
+    return (row for row in _csv_rows(path, text, columns, required, is_workbook) if row or keep_empty)
 
 
 def has_columns(path: Path, headers: Sequence[str]) -> bool:
@@ -93,26 +93,13 @@ def _inert(cell: object) -> object:
 
 def read_text(path: Path) -> str:
     """A whole file, with every kind of line end as a newline."""
-    data = read_bytes(path)
-    encoding = chardet.detect(data, max_bytes=MAX_TABLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
-    not_text = f"{path} is cut short, in a rare encoding or not a text file; save it as CSV or text, in UTF-8"
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()
-    except UnicodeError as error:
-        raise UserError(not_text) from error
-    if "\0" in text:
-        raise UserError(not_text)
-    if encoding == "Windows-1252" and (sign := re.search(r"[^\0-\x7f]", text)):
-        sample = text[max(0, sign.start() - 15) : sign.start() + 15]
-        advice = "if that is garbled, it has another encoding or several, so save it as UTF-8"
-        log.warning("%s is not UTF-8 throughout, and is read as Windows-1252: %r; %s", path, sample, advice)
-    return text
+    return _decoded(path, _read_bytes(path))
 
 
-def read_bytes(path: Path) -> bytes:
-    """The content of a file, unpacked if it is gzipped."""
-    if path.exists() and not path.is_file():
-        raise UserError(f"{path} is a folder or a pipe; give a file")
+def _read_bytes(path: Path) -> bytes:
+    """Unpacked, if the file is gzipped."""
+    if not path.is_file():
+        raise UserError(f"there is no file {path}; give one, and no folder or pipe")
     data = bytearray()
     try:
         with path.open("rb") as file:
@@ -123,9 +110,38 @@ def read_bytes(path: Path) -> bytes:
                     raise UserError(f"{path} holds more than {MAX_TABLE_BYTES:,} bytes, a table's limit; split it")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is a damaged or incomplete gzip file; fetch it again") from error
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror or first_line(error)}") from error
     return bytes(data)
+
+
+def _decoded(path: Path, data: bytes) -> str:
+    encoding = chardet.detect(data, max_bytes=MAX_TABLE_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    if encoding == "Windows-1252":
+        log.warning("%s is read as Windows-1252; if it has another encoding or several, save it as UTF-8", path)
+    with suppress(UnicodeError):
+        if "\0" not in (text := io.TextIOWrapper(io.BytesIO(data), encoding or "utf-8").read()):
+            return text
+    raise UserError(f"{path} is cut short, in a rare encoding or not a text file; save it as CSV or text, in UTF-8")
+
+
+def _sheet(path: Path, data: bytes, columns: Columns) -> str:
+    """The one sheet of a workbook that has these columns, as CSV. A spreadsheet keeps 15 digits of a number."""
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(io.BytesIO(data))
+        sheets = [
+            book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+            for name in book.sheet_names
+        ]
+    except CalamineError:
+        raise UserError(f"{path} is damaged, locked by a password, too large or no workbook; save it as CSV") from None
+    heads = ([_match(list(map(str, row)), columns) for row in rows[:HEADER_SEARCH_LINES]] for rows in sheets)
+    known = [min(2, max(map(len, head), default=0)) for head in heads]  # one name may be a word on a sheet of notes
+    if known.count(max(known)) > 1 and max(known):
+        raise UserError(f"{path} has several sheets with such a table; put all rows on one, and delete the others")
+    rows, text = sheets[known.index(max(known))], io.StringIO()
+    csv.writer(text).writerows([f"{cell:.15g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
+    return text.getvalue()
 
 
 @lru_cache(maxsize=1024)
@@ -158,14 +174,17 @@ def _match(headers: Sequence[str], columns: Columns) -> dict[str, str]:
     return found
 
 
-def _require(columns: Columns, required: Sequence[str], found: Collection[str], where: object) -> None:
+def _require(headers: Sequence[str], columns: Columns, required: Sequence[str], where: object) -> dict[str, str]:
+    """`_match`, which must find those that the user named, those that are required, and at least one."""
+    found = _match(headers, columns)
     for name, header in columns.items():
         if isinstance(header, str) and name not in found:
             raise MissingColumn(f"{where} has no column named {header!r}; give the name as its header has it")
-    for name in required if found or required else columns:  # some column must be known
+    for name in required if found or required else columns:
         if name not in found:
             others = f" (or {', '.join(columns[name][:4])})" if columns[name] else ""
             raise MissingColumn(f"{where} has no column named {name}{others}; add or rename it")
+    return found
 
 
 def _find_header(head: list[str], columns: Columns, required: Sequence[str]) -> tuple[int, str, list[str]]:
@@ -184,13 +203,12 @@ def _find_header(head: list[str], columns: Columns, required: Sequence[str]) -> 
     return max(candidates, key=merit)
 
 
-def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str], is_sheet: bool) -> Iterator[Row]:
     lines = io.StringIO(text)
     head = list(islice(lines, HEADER_SEARCH_LINES))
     above, delimiter, header = _find_header(head, columns, required)
     headers = [cell.strip() for cell in header]
-    found = _match(headers, columns)
-    _require(columns, required, found, path)
+    found = _require(headers, columns, required, path)
     for name in found.values():
         if list(map(plain_name, headers)).count(plain_name(name)) > 1:
             raise UserError(f"{path} has two columns named {name!r}; remove or rename one")
@@ -198,8 +216,8 @@ def _csv_rows(path: Path, text: str, columns: Columns, required: Sequence[str]) 
     reader = csv.reader(chain(head[above:], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
     line, warned = above + 1, False
     try:
-        for cells in reader:
-            where, line = f"{path}, line {line}", above + reader.line_num + 1
+        for number, cells in enumerate(reader, start=line):
+            where, line = f"{path}, row {number}" if is_sheet else f"{path}, line {line}", above + reader.line_num + 1
             if cells == header or (len(cells) > 1 and all(cell.startswith("--") for cell in cells)):
                 continue  # joined files repeat their header, and databases underline it
             if any(map(str.strip, cells[len(header) :])):
@@ -229,35 +247,29 @@ def json_values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
-        raise ValueError(f"the key {Counter(key for key, _ in pairs).most_common(1)[0][0]!r} is repeated")
+        raise ValueError("an object has the same key twice")
     return found
 
 
 def _json_records(path: Path, text: str, columns: Columns) -> Iterable[tuple[str, object]]:
     values = list(json_values(path, text))
     whole = values[0][1] if len(values) == 1 else None
-    if isinstance(whole, list):
-        return ((f"{path}, record {number}", record) for number, record in enumerate(whole, start=1))
-    if isinstance(whole, dict) and _is_keyed_by_id(whole, columns):
-        return (_keyed_record(f"{path}, key {key!r}", key, value) for key, value in whole.items())
-    if isinstance(whole, dict) and len(whole) > 1 and all(isinstance(cell, dict | list) for cell in whole.values()):
-        raise UserError(f'{path} is one JSON object; give a list of objects (orient="records" in pandas)')
-    return values
+    if isinstance(whole, dict):  # texts under keys with no digit are more likely one record's unknown fields than ids
+        nested = [isinstance(value, list | dict) for value in whole.values()]
+        if (any(nested) or re.search(r"\d", "".join(whole))) and not _match(list(whole), columns):
+            whole = [_keyed_record(path, key, value) for key, value in whole.items()]
+        elif len(whole) > 1 and all(nested):
+            raise UserError(f'{path} is one JSON object; give a list of objects (orient="records" in pandas)')
+    return ((f"{path}, record {n}", one) for n, one in enumerate(whole, start=1)) if isinstance(whole, list) else values
 
 
-def _is_keyed_by_id(whole: dict[str, object], columns: Columns) -> bool:
-    """Texts under keys with no digit are more likely one record, whose fields have unknown names."""
-    like_ids = any(isinstance(value, list | dict) or re.search(r"\d", key) for key, value in whole.items())
-    return like_ids and not _match(list(whole), columns)
-
-
-def _keyed_record(where: str, key: str, value: object) -> tuple[str, object]:
+def _keyed_record(path: Path, key: str, value: object) -> object:
     """From an object whose keys are ids. Each has a report or a record, which COCO's scorers wrap in a list."""
     if isinstance(value, list):
         if len(value) != 1:
-            raise UserError(f"{where} has a list of {len(value):,}; give one text for each id, or a list of objects")
+            raise UserError(f"{path} gives an id a list of {len(value):,}; give each one text, or a list of objects")
         value = value[0]
-    return where, {"id": key, **(value if isinstance(value, dict) else {"report": value})}
+    return {"id": key, **(value if isinstance(value, dict) else {"report": value})}
 
 
 def json_row(record: object, columns: Columns, required: Sequence[str], where: str) -> Row:
@@ -265,12 +277,8 @@ def json_row(record: object, columns: Columns, required: Sequence[str], where: s
     if not isinstance(record, dict):
         raise UserError(f"{where} must be a JSON object with named fields")
     cells = {key.strip(): _json_cell(value) for key, value in record.items()}
-    found = _match(list(cells), columns)
-    _require(columns, required, found, where)
-    return Row(where, cells, found)
+    return Row(where, cells, _require(list(cells), columns, required, where))
 
 
 def _json_cell(value: object) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    return (value or "") if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rrg.core.errors import UserError
 from rrg.data.manifests import chosen_report
 from rrg.data.naming import USUAL, Naming
-from rrg.data.studies import bare, first_few
+from rrg.data.studies import bare, rows_of
 from rrg.data.tables import has_columns
 from rrg.evaluation.report_files import PREDICTIONS, REFERENCES, Reports, read_reports
 from rrg.evaluation.scoring import Text
@@ -55,10 +55,10 @@ def align(predictions: Path, references: Path, cleaning: str, naming: Naming = U
         rows = _by_id(_predictions(ours, our_ids), _references(theirs, their_ids), theirs, their_header)
         how = " and ".join(map(repr, dict.fromkeys([our_header, their_header])))
         signed = {name for name, _ in rows}
-        if unsigned := [name for name in dict.fromkeys(our_ids) if name not in signed]:
-            warnings.append(
-                f"{len(unsigned):,} predictions have no reference, and are left out ({first_few(unsigned)})"
-            )
+        if unsigned := list(
+            {name: row.where for name, row in zip(our_ids, ours.rows, strict=True) if name not in signed}.values()
+        ):
+            warnings.append(f"{len(unsigned):,} predictions have no reference, and are left out ({rows_of(unsigned)})")
     else:
         rows, how, unsigned = _by_position(ours, theirs), "position", []
         if ours.ids() or theirs.ids() or (any(ours.others()) and any(theirs.others())):
@@ -94,10 +94,10 @@ def _predictions(ours: Reports, ids: list[str]) -> dict[Key, int]:
             raise UserError(f"{row.where} has no id, though other rows have; fill it in")
         failed = row.get("error") and not ours.texts[index]
         if not failed and found.setdefault((name, row.get("preference", "")), index) != index:
-            raise UserError(f"{row.where} repeats the id {name!r}; keep one prediction for each study")
+            raise UserError(f"{row.where} repeats an id; keep one prediction for each study")
     made = {name for name, _ in found}
-    if unmade := [name for name in ids if name not in made]:
-        raise UserError(f"{ours.path}: inference failed on {first_few(unmade)}; run again, or remove from both files")
+    if unmade := [row.where for row, name in zip(ours.rows, ids, strict=True) if name not in made]:
+        raise UserError(f"{ours.path}: inference failed on {rows_of(unmade)}; run again, or remove from both files")
     if len(set(map(bare, made))) < len(made):
         raise UserError(f"{ours.path} has ids that differ only in their zeros; give each study an id of its own")
     if len(made) == len(found):
@@ -114,15 +114,16 @@ def _references(theirs: Reports, ids: list[str]) -> dict[str, int]:
         if text and not name:
             raise UserError(f"{row.where} has no id, though other rows have; fill it in")
         if text and theirs.texts[found.setdefault(bare(name), index)] != text:
-            raise UserError(f"{row.where} gives {name!r} a second, different report; keep one for each study")
+            raise UserError(f"{row.where} gives its study a second, different report; keep one for each study")
     return found
 
 
 def _by_id(made: dict[Key, int], wanted: dict[str, int], theirs: Reports, header: str) -> dict[Key, tuple[int, int]]:
     """A draft may be unsigned. But a reference needs its prediction, or a system could skip the hard studies."""
-    if strays := sorted(wanted.keys() - {bare(name) for name, _ in made}):
+    drafted = {bare(name) for name, _ in made}
+    if strays := [theirs.rows[row].where for name, row in wanted.items() if name not in drafted]:
         raise UserError(
-            f"the column {header!r} of {theirs.path} has {len(strays):,} without a prediction ({first_few(strays)}); "
+            f"the column {header!r} of {theirs.path} has {len(strays):,} without a prediction ({rows_of(strays)}); "
             "remove those, or name another column of ids with --id-column"
         )
     if not wanted:

@@ -13,7 +13,7 @@ from rrg.core.errors import UserError
 from rrg.core.limits import MAX_REPORT_CHARS
 from rrg.data.manifests import IMAGE_COLUMNS, STUDY_COLUMNS, chosen_report, require_text, study_id, unescaped
 from rrg.data.naming import Naming
-from rrg.data.tables import MissingColumn, Row, has_columns, plain_name, read_rows, read_text, tidy
+from rrg.data.tables import WORKBOOKS, MissingColumn, Row, has_columns, plain_name, read_rows, read_text, tidy
 from rrg.reading.sections import Chosen, select
 
 PREDICTIONS, REFERENCES = "--prediction-column", "--report-column"
@@ -39,7 +39,7 @@ class Reports:
 
     def header(self, *names: str) -> str:
         """What the file calls the first of these columns that it has."""
-        return next((row.header(name) for name in names for row in self.rows if name in row), "")
+        return next((row.headers[name] for name in names for row in self.rows if name in row), "")
 
     def others(self) -> dict[str, list[str]]:
         """The columns that were not asked for, by header."""
@@ -72,7 +72,7 @@ def read_reports(path: Path, flag: str, naming: Naming) -> Reports:
         try:
             reports = _table(path, flag, naming, named)
         except MissingColumn:
-            if named:
+            if named or path.suffix.lower() in WORKBOOKS:
                 raise
             reports = _headerless(path, flag)
     if not reports.texts:
@@ -129,7 +129,7 @@ def _headerless(path: Path, flag: str) -> Reports:
     filled = [cells == [""] or any(map(str.strip, cells)) for cells in rows]  # pandas writes an empty report as ""
     texts = [tidy(",".join(cells)) for cells in compress(rows, filled)]
     if texts and 0 < len(texts[0].split()) <= 4 and not texts[0].endswith((".", "。")):
-        raise UserError(f"{path} starts with {texts[0]!r}; if that is a header, pass it as {flag}; if not, use a .txt")
+        raise UserError(f"{path} starts with a short line; if that is a header, pass it as {flag}; if not, use a .txt")
     return Reports(path, texts, "rows, which have no header,", filled=filled)
 
 

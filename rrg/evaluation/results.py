@@ -27,7 +27,7 @@ REPORT_COLUMNS = ("id", "preference", "prediction", "reference")  # of reports.c
 IMPRESSION_COLUMNS = ("prediction_impression", "reference_impression")  # its last, for a model with both parts
 # What two evaluations must share to be compared.
 COMPARABLE = ("split", "protocol", "cleaning", "labeler", "uncertain", "references_sha256", "studies")
-NO_METHOD = ("seed", "data", "image_root", "studies", "checkpoint_sha256")  # the settings in which seeds may differ
+NO_METHOD = ("seed", "data", "image_root", "studies", "checkpoint_sha256", "held_out")  # in which seeds may differ
 
 
 def fingerprint(references: Iterable[tuple[str, str]]) -> str:

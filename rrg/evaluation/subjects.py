@@ -11,8 +11,8 @@ from rrg.core.vocabulary import Vocabulary
 from rrg.data.datasets import load_dataset
 from rrg.data.naming import USUAL
 from rrg.data.runs import load_run_dataset
-from rrg.data.splits import overlap
-from rrg.data.studies import SPLITS, Dataset, Study
+from rrg.data.splits import as_held_out, overlap
+from rrg.data.studies import SPLITS, Dataset, Study, rows_of
 from rrg.evaluation.drafts import Drafter
 from rrg.evaluation.results import evaluation_folder, export_folder, other_data_folder
 from rrg.evaluation.scoring import Method, Scorer, Text
@@ -33,7 +33,7 @@ class Subject:
     labeler: str = "rules"  # by default
     controls: dict[str, Drafter] = field(default_factory=dict)  # `mle` and `as_exported`, where a run has them
     own_data: bool = False  # the run's own split, wherever it lies now
-    overlap: int | None = None  # studies that were trained on; an export cannot tell
+    overlap: int | None = None  # studies that were left out as trained on; an older export cannot tell
 
     @property
     def splits(self) -> Sequence[str]:
@@ -93,6 +93,7 @@ def open_run(flags: SimpleNamespace) -> Subject:
     shared = overlap(dataset, split)
     own = shared.own or (flags.data is None and flags.naming == USUAL)
     out = evaluation_folder(path, split if own else other_data_folder(split, dataset.source))
+    dataset = _without(dataset, shared.studies, [split])
     subject = Subject(drafter, dataset, split, out, shared.warnings, config.objectives, settings["labeler"], controls)
     return replace(subject, own_data=own, overlap=len(shared.studies))
 
@@ -108,12 +109,43 @@ def open_export(flags: SimpleNamespace) -> Subject:
     exported.verify(flags.model)
     preferences = _preferences(config.objectives, flags.prefs, flags.grid)
     drafter = Drafter(config, Runner(flags.model, flags.device), preferences, flags.beam)
-    sections, needs = config.training.get("sections", "findings"), [flags.split] if flags.split in SPLITS else []
+    reading = {name: config.training[name] for name in ("sections", "frontal_only") if name in config.training}
+    needs = [flags.split] if flags.split in SPLITS else []
     dataset = load_dataset(
-        "custom", flags.data, views=config.views, sections=sections, naming=flags.naming, needs=needs, group=flags.by
+        "custom", flags.data, views=config.views, naming=flags.naming, needs=needs, group=flags.by, **reading
     )
-    split = flags.split or ("all" if dataset.seeded else "test")
-    out = export_folder(config.id, split, dataset.source)
+    split, held_out = flags.split or ("all" if dataset.seeded else "test"), config.training.get("held_out")
     unscored = [name for name in config.objectives if ":" in name or (name == "radcliq" and not flags.radcliq)]
     warnings = [f"the objective {name} is not scored, so its steering is not checked" for name in unscored]
-    return Subject(drafter, dataset, split, out, warnings, [one for one in config.objectives if one not in unscored])
+    left_out = 0 if held_out else None
+    if not held_out:
+        log.warning("%s cannot tell what it was trained on; export it again, or give it only new studies", flags.model)
+    elif known := as_held_out(dataset, held_out):
+        pairs = zip(dataset.studies, known.studies, strict=True)
+        asked = [study for listed, study in pairs if split in ("all", listed.split)]
+        trained = [study for study in asked if study.split == "train" and split != "train"]
+        split, left_out = flags.split or "test", len(trained)
+        dataset = _without(known, trained, ["val", "test"] if split == "all" else [split])
+        if trained:
+            warnings.append(
+                f"{left_out:,} studies were trained on ({rows_of(one.where for one in trained)}), and are left out"
+            )
+        if newer := [study.where for study in asked if not study.split]:
+            warnings.append(
+                f"the model was trained from this table, so {len(newer):,} studies that it does not know may be of its "
+                f"training patients ({rows_of(newer)}), and are left out; score other patients in a table of their own"
+            )
+    objectives = [one for one in config.objectives if one not in unscored]
+    out = export_folder(config.id, split, dataset.source)
+    return Subject(drafter, dataset, split, out, warnings, objectives, overlap=left_out)
+
+
+def _without(dataset: Dataset, trained: Sequence[Study], scored: Sequence[str]) -> Dataset:
+    left_out = set(trained)
+    dataset = replace(dataset, studies=[study for study in dataset.studies if study not in left_out])
+    if trained and sum(len(dataset.splits[split]) for split in scored) < 2:
+        raise UserError(
+            f"{len(trained):,} studies of {dataset.source} overlap with the training data "
+            f"({rows_of(one.where for one in trained)}), and under two are known to be held out; remove their patients"
+        )
+    return dataset

@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
+from fake_workbook import workbook
 
-from rrg.core.errors import UserError
+from rrg.core.errors import UserError, log
+from rrg.core.limits import MAX_REPORT_CHARS
 from rrg.data import datasets
-from rrg.data.datasets import index_dataset, load_dataset
-from rrg.data.manifests import is_manifest, read_image_manifest
+from rrg.data.datasets import index_dataset, load_dataset, read_image_manifest
+from rrg.data.manifests import is_manifest
 from rrg.data.naming import Naming
 from rrg.data.synthetic import generate
 
@@ -43,6 +45,8 @@ SAME = {
     "valid": ("any.tsv", MANIFEST.replace("val", "valid").replace(",", "\t")),
     "backslashes": ("manifest.csv", MANIFEST.replace("/", "\\")),
     "other headers": ("manifest.csv", MANIFEST.replace("id,image,report", "Accession Number,File Path,Findings")),
+    "workbook": ("any.xlsx", workbook([line.split(",") for line in MANIFEST.splitlines()])),
+    "text named as a workbook": ("any.xls", MANIFEST.replace(",", "\t")),
     "json list": ("manifest.json", FLAT),
     "json lines": ("manifest.jsonl", "\n".join(map(json.dumps, FLAT))),
     "json lines named json": ("manifest.json", "\n".join(map(json.dumps, FLAT))),
@@ -65,19 +69,20 @@ REFUSED = {
     "record is no object": ("annotation.json", {"train": ["a"]}, "train record 1 must be"),
     "record lacks images": ("annotation.json", {"train": [{"id": 1, "report": ""}]}, "named image_path"),
     "paths are numbers": ("annotation.json", {"train": [{**RECORDS[0], "image_path": [1]}]}, "no image listed"),
-    "id twice": ("annotation.json", {"train": RECORDS, "val": RECORDS}, "more than once"),
+    "id twice": ("annotation.json", {"train": RECORDS, "val": RECORDS}, "val record 1 .* different split"),
     "no report column": ("m.csv", "image\nx/a.png\n", "no column named report"),
     "no image column": ("m.csv", "report\nClear.\n", "no column named image"),
     "header alone": ("m.csv", "image,report\n", "lists no study"),
-    "unknown split": ("m.csv", MANIFEST.replace("val", "holdout"), "line 3: the split is 'holdout'"),
-    "blank split": ("m.csv", MANIFEST.replace("val", ""), "line 3: the split is ''"),
-    "two reports": ("m.csv", MANIFEST + "a,x/b.png,Other.,train\n", "line 5 .* different report"),
-    "rounded ids": ("m.csv", "id,image,report\n1.2E+15,x/a.png,A.\n1.2E+15,x/b.png,A.\n", "line 3: .* rounded"),
+    "unknown split": ("m.csv", MANIFEST.replace("val", "tuning"), "line 3: the split is none of"),
+    "blank split": ("m.csv", MANIFEST.replace("val", ""), "line 3 has no split"),
+    "two reports": ("m.csv", MANIFEST + "a,x/b.png,Other.,train\n", "line 5 .* different report; join"),
+    "rounded ids": ("m.csv", "id,image,report\n1.2E+15,x/a.png,A.\n1.2E+15,x/b.png,A.\n", "line 2: .* rounded"),
     "study in two splits": ("m.csv", MANIFEST + "a,x/b.png,,test\n", "different split"),
     "images elsewhere": ("m.csv", MANIFEST.replace("x/", "D:\\x\\"), "3 of 3 studies"),
-    "report numbers": ("m.csv", "image,Report #,Report Text\nx/a.png,R-1042,Clear.\n", "'R-1042'.*--report-column"),
-    "report files": ("m.csv", "image,report\nx/a.png,x/a.txt\n", "such as 'x/a.txt'"),
+    "report numbers": ("m.csv", "image,Report #,Report Text\nx/a.png,R-1042,Clear.\n", "numbers.*--report-column"),
+    "report files": ("m.csv", "image,report\nx/a.png,x/a.txt\n", "file names"),
     "nested reports": ("m.json", [{"image": "x/a.png", "report": {"findings": "Clear."}}], "as one text"),
+    "no val": ("m.csv", MANIFEST.replace("val", "test"), "no usable val"),
     "nothing known": ("notes.md", "", "holds no data set"),
 }
 
@@ -96,8 +101,8 @@ def test_an_absent_path_says_what_belongs_there(tmp_path):
 
 
 def test_an_annotations_other_lists_are_named(saved, caplog):
-    load_dataset("custom", saved("annotation.json", ANNOTATION | {"test": "a", "holdout": RECORDS}), views=1)
-    assert "ignoring 'test'" in caplog.text and "ignoring 'holdout'" in caplog.text
+    load_dataset("custom", saved("annotation.json", ANNOTATION | {"test": "a", "extra": RECORDS}), views=1)
+    assert "ignoring 'test'" in caplog.text and "ignoring 'extra'" in caplog.text
 
 
 def test_choice_among_several_files(saved, tmp_path, caplog):
@@ -120,16 +125,25 @@ def test_synthetic_is_drawn_once_and_known_under_any_name(tmp_path, monkeypatch)
     assert drawn.layout == "synthetic"
 
 
-def test_a_manifest_is_split_by_patient(saved):
-    rows = "".join(f"{number}.png,Clear.,P{number % 10}\n" for number in range(30))
-    index = index_dataset("custom", saved("m.csv", f"image,report,Patient ID\n{rows}"), views=1)
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Patient ID,image", "P{patient},{number}.png"),
+        ("Patient Number,image", "P{patient},{number}.png"),
+        ("image", "0000002{patient}_{number:03}.png"),
+        ("image", "patient6454{patient}/study{number}/view1_frontal.jpg"),
+    ],
+)
+def test_a_manifest_is_split_by_patient(saved, header, row):
+    rows = "".join(row.format(number=number, patient=number % 10) + ",Clear.\n" for number in range(30))
+    index = index_dataset("custom", saved("m.csv", f"{header},report\n{rows}"), views=1)
     assert [len({study.patient for study in split}) for split in index.splits.values()] == [7, 1, 2]
 
 
 def test_a_patient_in_two_splits_is_named(saved, caplog):
     manifest = MANIFEST.replace("split\n", "split,mrn\n").replace("train", "train,007").replace("test", "test,7.0")
     load_dataset("custom", saved("m.csv", manifest), views=1)
-    assert "more than one split" in caplog.text and "007" in caplog.text
+    assert "(line 4), the patient is in more than one split" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -165,7 +179,7 @@ def test_sections_of_a_manifest(saved, header, cells, expected):
     ],
 )
 def test_two_views_for_inference(saved, tmp_path, manifest):
-    study = next(read_image_manifest(saved("m.csv", manifest)))
+    study = read_image_manifest(saved("m.csv", manifest))[0]
     assert (study.id, study.report) == ("f.png", "")
     assert study.images == (str(tmp_path / "f.png"), str(tmp_path / "l.png"))
 
@@ -184,10 +198,6 @@ def test_columns_and_image_root_by_name(saved, tmp_path):
     ("header", "cell", "warning"),
     [
         ("Exam No", "1", "'Exam No' is the study's id, pass --id-column"),
-        ("Patient Number", "1", "'Patient Number' is the patient"),
-        ("Data Split", "test", "'Data Split' is the split"),
-        ("Cohort", "holdout", "'Cohort' is the split"),
-        ("fold", "3", "'fold' is the split"),
         ("accession", "NULL", "line 2 has no id"),
         ("mrn", "1.23457E+12", "line 2: a spreadsheet has rounded an id"),
     ],
@@ -213,7 +223,7 @@ def test_a_seeded_split_is_announced_only_where_it_is_used(saved, caplog):
     load_dataset("custom", path, views=1, needs=())
     assert caplog.messages == [f"{path} (manifest): kept 3 of 3 studies"]
     load_dataset("custom", path, views=1)
-    assert "seeded 7:1:2 split by study" in caplog.text and "1 train, 1 val, 1 test" in caplog.text
+    assert "seeded 7:1:2 by study" in caplog.text and "1 train, 1 val, 1 test" in caplog.text
 
 
 def only_report(saved, cells, sections, header="report"):
@@ -260,12 +270,132 @@ def test_training_gets_the_choice_and_checks_of_inference(saved, tmp_path, caplo
     path = saved("m.csv", "id,image,view,modality,report,split\n" + "".join(f"{row},Clear.,train\n" for row in rows))
     studies = load_dataset("custom", path, views=1, needs=()).splits["train"]
     assert {study.id: Path(*study.images).name for study in studies} == {"both": "a.png", "side": "b.png"}
-    assert re.search(r"\(side\), only a lateral", caplog.text) and re.search("dropped 1, .*CT.*: slice", caplog.text)
+    assert "(line 4), only a lateral" in caplog.text and re.search("dropped 1, .*CT.*: line 5", caplog.text)
+    assert [study.id for study in load_dataset("custom", path, views=1, needs=(), frontal_only=True).studies] == [
+        "both"
+    ]
 
 
-def test_reports_in_another_language_draw_a_warning(saved, caplog):
-    load_dataset("custom", saved("m.csv", MANIFEST.replace("Report", "Kein Erguss und keine Stauung")), views=1)
-    assert "English" in caplog.text
+@pytest.mark.parametrize(
+    "manifest",
+    [
+        "image1,image2,view\nl.png,f.png,LL;PA",
+        "image,image2,view\nl.png,f.png,LL/PA",
+        "images,views\nl.png;f.png,Lateral and AP",
+        "image1,image2,view1,view2\nl.png,f.png,LL,PA",
+        "image0,image1,view0,view1\nl.png,f.png,,PA",
+        "image1,image2,image3,view\nl.png,f.png,x.png,LL;PA",
+        '{"s1": {"ImagePath": ["l.png", "f.png"], "ImageViewPosition": ["LATERAL", "POSTERO_ANTERIOR"]}}',
+    ],
+)
+def test_each_image_gets_its_own_view(saved, manifest):
+    (study,) = read_image_manifest(saved("m.csv", manifest))
+    assert [Path(image).name for image in study.images[:2]] == ["f.png", "l.png"]
+
+
+def splits_of(saved, header, *rows, **reading):
+    path = saved("m.csv", f"{header},report\n" + "".join(f"{row},Clear.\n" for row in rows))
+    return [study.split for study in index_dataset("custom", path, views=1, **reading).studies]
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("image,data_split", ["a.png,test", "b.png,train", "c.png,valid", "d.png,test"]),
+        ("image,Cohort,fold", ["a.png,Holdout,0", "b.png,Training set,1", "c.png,dev,2", "d.png,test,3"]),
+        ("file_name", ["test/a.png", "train/b.png", "validation/c.png", "test/ill/d.png"]),
+        ("image", ["/test/Test_Set/a.png", "/test/other/b.png", "/test/val2017/c.png", "/test/x/test_images/d.png"]),
+    ],
+)
+def test_a_split_is_taken_from_any_column_or_from_folders(saved, header, rows):
+    assert splits_of(saved, header, *rows) == ["test", "train", "val", "test"]
+
+
+def test_folders_without_val_give_a_tenth_of_train(saved):
+    splits = splits_of(saved, "image", *(f"{'train' if n < 20 else 'test'}/{n}.png" for n in range(25)))
+    assert splits[:20].count("val") == 2 and splits[20:] == ["test"] * 5
+
+
+@pytest.mark.parametrize(
+    "row",
+    ["validation/{n}.png,,", "{n}.png,XR Chest {n},batch{n}", "{n}.png,1,1"],
+    ids=["one folder", "words", "flags"],
+)
+def test_what_is_no_split_changes_nothing(saved, row):
+    found = splits_of(saved, "image,Test,folder", *(row.format(n=n) for n in range(20)))
+    assert found == splits_of(saved, "image", *(f"{n}.png" for n in range(20)))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("is_test", ["0", "1"]),
+        ("fold", ["3", "4"]),
+        ("Data Split", ["tr", "te"]),
+        ("usage", ["train_val", "test"]),
+        ("note", ["", "test"]),
+        ("first,second", ["train,test", "test,train"]),
+    ],
+)
+def test_a_doubtful_split_is_refused_for_training_alone(saved, header, cells):
+    rows = [f"{n}.png,{cell}" for n, cell in enumerate(cells)]
+    with pytest.raises(UserError, match=f"{header.split(',')[0]!r}.* may hold the split"):
+        splits_of(saved, f"image,{header}", *rows)
+    assert len(splits_of(saved, f"image,{header}", *rows, needs=())) == 2
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".dcm", ""])
+def test_images_in_another_format_than_the_table_says(saved, tmp_path, caplog, suffix):
+    path = saved("m.csv", MANIFEST.replace(".png", suffix))
+    assert [Path(*study.images).name for study in load_dataset("custom", path, views=1).studies][0] == "a.png"
+    assert "only as .png" in caplog.text and read_image_manifest(path)[2].images == (str(tmp_path / "x/c.png"),)
+    for name in "abc":
+        (tmp_path / f"x/{name}.tif").touch()
+    with pytest.raises(UserError, match="only as .png and as .tif"):
+        load_dataset("custom", path, views=1)
+
+
+def test_rows_of_sentences_are_joined(saved):
+    rows = ["1,x/a.png,Cardiomegaly", "2,x/c.png,Clear.", "1,x/a.png,No edema.", "1,x/b.png,No edema."]
+    path = saved("m.csv", "\n".join(["id,image,sentence_en", *rows]))
+    studies = load_dataset("custom", path, views=2, naming=Naming(report_column="sentence_en"), needs=()).studies
+    assert [(study.report, len(study.images)) for study in studies] == [("Cardiomegaly. No edema.", 2), ("Clear.", 1)]
+
+
+def test_drops_are_counted_and_their_rows_named(saved, caplog):
+    caplog.set_level("INFO")
+    rows = ["d,x/a.png,.", f"e,x/a.png,{'a' * (MAX_REPORT_CHARS + 1)}", "f,,Clear.", "g,lost.png,Clear."]
+    dataset = load_dataset("custom", saved("m.csv", MANIFEST + "".join(f"{row},test\n" for row in rows)), views=1)
+    assert "kept 3 of 7 studies: 1 train, 1 val, 1 test" in caplog.text and dataset.missing["test"] == 1
+    assert all(
+        f"{end}: line {n}" in caplog.text for n, end in enumerate(["sections", "characters", "listed", "missing"], 5)
+    )
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [
+            "Müller,Müller,x/a.png,Müller.,train",
+            "Müller2,Müller,x/b.png,Müller.,val",
+            "Müller3,,Müller.png,Müller.,test",
+        ],
+        ["Müller,Müller,Müller.png,Müller.,train"],
+        ["Müller,Müller,x/a.png,Müller.,Müller"],
+        ["Müller,Müller,x/a.png,Müller.,train", "Müller,Müller2,x/a.png,Müller.,train"],
+        ["Müller,Müller,x/a.png,Müller.txt,train"],
+        ["Müller,Müller,x/a.png,,train"],
+    ],
+)
+def test_no_notice_or_refusal_quotes_a_cell(saved, caplog, rows):
+    caplog.set_level("INFO")
+    try:
+        load_dataset(
+            "custom", saved("m.csv", "\n".join(["id,mrn,image,report,split", *rows]).encode("cp1252")), views=1
+        )
+    except UserError as error:
+        log.error("%s", error)
+    assert len(caplog.messages) > 1 and "ller" not in caplog.text
 
 
 def test_manifests_are_known_by_name():

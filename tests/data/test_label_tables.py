@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from fake_dicom import dicom_bytes, make_dicom, phantom
 from rrg.core.errors import UserError
 from rrg.data.datasets import load_dataset
 from rrg.data.label_tables import FINDINGS, load_labels
+from rrg.data.splits import record_of
 
 NIH_HEADER = "Image Index,Finding Labels,Follow-up #,Patient ID,View Position,OriginalImage[Width,Height]\n"
 CHEXPERT_HEADER = "Path,Sex,Age,Frontal/Lateral,AP/PA,No Finding,Cardiomegaly,Edema,Support Devices\n"
@@ -110,9 +112,11 @@ def test_a_split_under_another_header_is_obeyed(load, header):
 
 
 @pytest.mark.parametrize(("header", "cells"), [("fold", "01"), ("is_test", "01"), ("usage", ["train_val", "test"])])
-def test_what_may_be_a_split_is_named(load, caplog, header, cells):
-    load(f"image,Edema,{header}\nx.png,1,{cells[0]}\ny.png,0,{cells[1]}\n", "y.png")
-    assert f"if {header!r} is the split" in caplog.text
+def test_what_may_be_a_split_is_refused_unless_the_run_has_begun(load, tmp_path, caplog, header, cells):
+    with pytest.raises(UserError, match=f"if {header!r} is the split"):
+        load(f"image,Edema,{header}\nx.png,1,{cells[0]}\ny.png,0,{cells[1]}\n", "y.png")
+    begun = replace(load.dataset, record=record_of(load.dataset))
+    assert len(load_labels(tmp_path / "labels/table.csv", begun)[0]) == 2 and repr(header) in caplog.text
 
 
 def test_a_test_folder_is_held_out_unless_the_table_lies_in_it(load, tmp_path):
@@ -157,11 +161,11 @@ def test_a_shared_image_has_the_data_sets_path(load):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("image,Edema\nx.png,0.7\n", "line 2: Edema is '0.7'"),
+        ("image,Edema\nx.png,0.7\n", "line 2: Edema holds no label"),
         ("image,label\nx.png,1\n", "has no labels"),
         ("image,Finding Labels\nx.png,Covid\n", "none of NIH's labels"),
-        ("image,Edema\nx.png,1\nx.png,0\n", "two different"),
-        ("image,Edema\nabsent.png,1\n", "image file missing: absent.png"),
+        ("image,Edema\nx.png,1\nx.png,0\n", "line 3 gives its image a second"),
+        ("image,Edema\nabsent.png,1\n", "image file missing: line 2"),
         ("image,Edema,modality\nx.png,1,CT\n", "no image to train on.*CT"),
     ],
 )

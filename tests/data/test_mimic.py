@@ -93,9 +93,23 @@ def test_unusable_reports_are_dropped(tree, caplog):
         assert said in caplog.text
 
 
-@pytest.mark.parametrize("views", [1, 2])
-def test_r2gens_file_gives_the_same_studies(tree, views):
-    expected = load_dataset("mimic", tree, views=views)
+def test_frontal_views_alone(tree):
+    table = (
+        gzip.decompress((tree / METADATA).read_bytes()).decode().replace(",PA,", ",,", 1).replace("LATERAL", "LL", 1)
+    )
+    (tree / METADATA).write_bytes(gzip.compress(table.encode()))
+    frontal = [row["dicom_id"] for row in csv.DictReader(table.splitlines()) if row["ViewPosition"] in ("PA", "AP")]
+    assert [study.id for study in load_dataset("mimic", tree, views=1, frontal_only=True).studies] == frontal
+    assert len(load_dataset("mimic", tree, views=2, frontal_only=True)) == len(frontal) == 11
+    (tree / METADATA).unlink()
+    assert len(load_dataset("mimic", tree, views=1)) == 20
+    with pytest.raises(UserError, match="which image of a study is frontal"):
+        load_dataset("mimic", tree, views=1, frontal_only=True)
+
+
+@pytest.mark.parametrize(("views", "frontal_only"), [(1, False), (1, True), (2, False)])
+def test_r2gens_file_gives_the_same_studies(tree, views, frontal_only):
+    expected = load_dataset("mimic", tree, views=views, frontal_only=frontal_only)
     annotation = {
         split: [
             {
@@ -109,7 +123,7 @@ def test_r2gens_file_gives_the_same_studies(tree, views):
         for split, studies in load_dataset("mimic", tree, views=1).splits.items()
     }
     (tree / "annotation.json").write_text(json.dumps(annotation))
-    dataset = load_dataset("mimic", tree, views=views)
+    dataset = load_dataset("mimic", tree, views=views, frontal_only=frontal_only)
     assert (dataset.layout, dataset.equalized, dataset.splits) == ("r2gen", True, expected.splits)
 
 
@@ -117,7 +131,7 @@ FAULTS = {
     "no reports": (lambda tree: [file.unlink() for file in tree.rglob("*.txt")], "put mimic-cxr-reports.zip"),
     "cut zip": (lambda tree: (tree / "mimic-cxr-reports.zip").write_bytes(b"PK\x03\x04"), "damaged or incomplete"),
     "no metadata": (lambda tree: (tree / METADATA).unlink(), "which image of a study is frontal"),
-    "unknown split": (lambda tree: edit_split(tree, b"train", b"tran"), "line 2: the split is 'tran'"),
+    "unknown split": (lambda tree: edit_split(tree, b"train", b"tran"), "line 2: the split is none of"),
     "id as a float": (lambda tree: edit_split(tree, b"50000000", b"5E+07"), "line 2 holds ids that are not"),
     "id as a path": (lambda tree: edit_split(tree, b"split\r\n", b"split\r\n../"), "line 2 holds ids that are not"),
 }

@@ -2,8 +2,11 @@ import contextlib
 import csv
 import gzip
 import json
+import re
+from datetime import date
 
 import pytest
+from fake_workbook import workbook
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -56,7 +59,7 @@ REFUSED = {
     "unquoted comma": ("study_id,report\n1,a\n2,a, b\n", "line 3 has more cells"),
     "unclosed quote": ('study_id,report\n1,"a\n2,b\n', "line 2: unbalanced"),
     "huge cell": ("study_id,report\n1," + "a" * 200_000, "too long"),
-    "workbook": (b"PK\x03\x04\x14\0\x06\0", "save it as CSV"),
+    "cut workbook": (b"PK\x03\x04\x14\0\x06\0", "save it as CSV"),
     "binary": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),
     "cut gzip": (gzip.compress(CLEAN.encode())[:-9], "incomplete gzip"),
     "cut utf-16": (CLEAN.encode("utf-16")[:-1], "cut short"),
@@ -64,8 +67,8 @@ REFUSED = {
     "json lacks a key": ('{"study_id": 1}', "line 1 has no column named report"),
     "json value": (json.dumps(ROWS[0]) + "\n3", "line 2 must be a JSON object"),
     "json by columns": ('{"study_id":{"0":"007","1":"8"},"report":{"0":"a","1":"b"}}', 'orient="records"'),
-    "json by id, several texts": ('{"7": ["a", "b"]}', "key '7' has a list of 2"),
-    "json by id, an id twice": ('{"7": "a", "8": "b", "7": "c"}', "'7' is repeated"),
+    "json by id, several texts": ('{"7": ["a", "b"]}', "gives an id a list of 2"),
+    "json by id, an id twice": ('{"7": "a", "8": "b", "7": "c"}', "same key twice"),
     "deep json": ('{"report":' + "[" * 100_000, "JSON"),
 }
 
@@ -97,10 +100,19 @@ def test_refusal_names_the_cause(saved, fault):
         rows(saved(content))
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent", "No such file"), (".", "is a folder")])
-def test_not_a_file(tmp_path, name, message):
-    with pytest.raises(UserError, match=message):
+@pytest.mark.parametrize("name", ["absent", "."])
+def test_not_a_file(tmp_path, name):
+    with pytest.raises(UserError, match="there is no file"):
         read_text(tmp_path / name)
+
+
+def test_a_workbooks_table_is_found_among_its_sheets(saved):
+    table = [["Export"], [], ["Accession", "Text", "Note"], ["007", "A,\nb.", date(2025, 1, 2)], [], [8, '"C"', 1.5]]
+    found = rows(saved(workbook([["Report"], ["Printed on", 2025]], table, [])))
+    assert [list(row.values()) for row in found] == [["007", "A,\nb.", "2025-01-02"], ["8", '"C"', "1.5"]]
+    assert [row.where.split(", ")[-1] for row in found] == ["row 4", "row 6"]
+    with pytest.raises(UserError, match="several sheets"):
+        rows(saved(workbook(table, [["id", "report"], [9, "D."]])))
 
 
 @pytest.mark.parametrize("content", [b"a" * 2000, gzip.compress(b"a" * 2000)], ids=["plain", "gzip"])
@@ -121,9 +133,9 @@ def test_windows_1252_is_noticed_late_in_a_file(saved, caplog):
     assert "Windows-1252" in caplog.text
 
 
-def test_mixed_encodings_are_shown_as_read(saved, caplog):
+def test_mixed_encodings_are_named_without_a_cell(saved, caplog):
     read_text(saved("report\n5° tilt\n".encode() + "2–3 cm, Müller\n".encode("cp1252")))
-    assert "5Â° tilt" in caplog.text and "several" in caplog.text
+    assert "several" in caplog.text and not {"tilt", "ller"} & set(re.findall("[a-z]+", caplog.text))
 
 
 @pytest.mark.parametrize("mark", ["NULL", "NA", "#N/A", "nan", "\\N"])

@@ -139,13 +139,14 @@ def test_other_data_keeps_clear_of_the_runs_own_results_and_names_what_was_train
     make_run(data)
     own = cli("--run run --pref 1,0 --json")
     other = shutil.copytree(data, tmp_path / "other")
-    content = edit_annotation(other, lambda content: content["test"].append(content["train"].pop()))
+    edit_annotation(other, lambda content: content["test"].append(content["train"].pop()))
     results = cli("--run run --pref 1,0 --data other --json")
     assert (results["own_data"], results["data"], results["overlap"]) == (False, "other/annotation.json", 1)
-    assert content["test"][-1]["id"] in results["warnings"][0]
+    assert "(test record 7), and are left out" in results["warnings"][0] and results["grid"] == own["grid"]
     kept = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/evaluation/*/results.json"))]
     assert kept == [own, results]
     shutil.copytree("run/evaluation/test", "second/evaluation/test")
+    edit_annotation(other, lambda content: content["test"].pop(0))
     assert "differs in references" in cli("--run run --pref 1,0 --data other --compare second", fails=True)
     shutil.copytree(data, tmp_path / "copy")
     assert cli("--run run --pref 1,0 --data copy --json")["own_data"]
@@ -543,7 +544,7 @@ def test_drafts_are_monitored_by_month_without_the_unsigned_ones(files, tmp_path
     assert (results["unsigned"], trend) == (5, [("2025-12", 10, 1), ("2026-01", 10, 0)])
     assert "'months'" in cli(f"{command}s", fails=True)
     write_csv(tmp_path / "signed.csv", ("id", "date", "report"), [(1, "01/02/2025", "Edema.")])
-    assert "month of '01/02/2025'" in cli(command, fails=True)
+    assert "month of every date" in cli(command, fails=True)
 
 
 def test_patients_are_resampled_in_files_and_in_a_manifest(data, tmp_path):

@@ -2,11 +2,12 @@ import json
 import re
 
 import pytest
+from fake_workbook import workbook
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rrg.core.errors import UserError
-from rrg.data.manifests import read_image_manifest
+from rrg.data.datasets import read_image_manifest
 from rrg.data.naming import Naming
 from rrg.evaluation.predictions import align
 
@@ -59,6 +60,13 @@ def test_csv_without_header(aligned):
     assert (made, wanted) == (["a b .", 'c, "d"\ne .', ""], ["no edema, no effusion .", "b .", "c ."])
 
 
+def test_workbooks(tmp_path):
+    (tmp_path / "made.xlsx").write_bytes(workbook([["Accession", "Prediction"], [2, "Made two."], [1, "Made one."]]))
+    (tmp_path / "true.xlsx").write_bytes(workbook([["Accession", "Report"], ["01", "Ref one."], ["02", "Ref two."]]))
+    pairs = align(tmp_path / "made.xlsx", tmp_path / "true.xlsx", "none").pairs
+    assert columns(pairs) == (["2", "1"], ["Made two.", "Made one."], ["Ref two.", "Ref one."])
+
+
 def test_one_file_with_both_columns(aligned):
     both = "id,report,prediction\n1,Wanted.,Made.\n"
     assert aligned(both, both) == (["1"], ["Made."], ["Wanted."])
@@ -76,7 +84,7 @@ def test_ids_on_one_side_only_are_noticed(paired):
 def test_a_prediction_whose_reference_is_absent_or_blank_is_left_out_and_counted(paired):
     found = paired("id,report\n3,c\n1,a\n4,d\n2,b\n", REFERENCES + "4,\n")
     assert columns(found.pairs) == (["1", "2"], ["a", "b"], ["Ref one.", "Ref two."])
-    assert found.unsigned == 2 and "left out (3, 4)" in found.warnings[0]
+    assert found.unsigned == 2 and "left out (line 2, line 4)" in found.warnings[0]
 
 
 def test_references_with_an_id_and_a_study_id(aligned):
@@ -203,13 +211,13 @@ def test_equal_texts_keep_their_own_impressions(paired):
 
 REFUSED = {
     "counts": ("a b.\n", "a b.\nc d.\n", "has 1 reports but .* has 2"),
-    "fewer ids": ("id,report\n1,a\n", REFERENCES, r"1 without a prediction \(2\)"),
-    "other ids": ("id,report\n1,a\n3,b\n", REFERENCES, r"1 without a prediction \(2\)"),
+    "fewer ids": ("id,report\n1,a\n", REFERENCES, r"1 without a prediction \(line 2\)"),
+    "other ids": ("id,report\n1,a\n3,b\n", REFERENCES, r"1 without a prediction \(line 2\)"),
     "zeros that matter": ("id,report\n1,a\n01,b\n", REFERENCES, "only in their zeros"),
-    "id twice": ("id,report\n1,a\n1,b\n", REFERENCES, "line 3 repeats the id '1'"),
+    "id twice": ("id,report\n1,a\n1,b\n", REFERENCES, "line 3 repeats an id"),
     "id blank": ("id,report\n1,a\n,b\n", REFERENCES, "line 3 has no id"),
     "two references": ("id,report\n1,a\n2,b\n", REFERENCES + "1,Other.\n", "second, different report"),
-    "failed study": (lines({"id": 1, "report": "a"}, {"id": 2, "error": "cut\nshort"}), REFERENCES, "failed on 2"),
+    "failed study": (lines({"id": 1, "report": "a"}, {"id": 2, "error": "cut\nshort"}), REFERENCES, "failed on line 2"),
     "a preference that a study lacks": (
         "id,preference,report\n1,a,x\n2,a,x\n1,b,x\n",
         REFERENCES,
@@ -217,7 +225,7 @@ REFUSED = {
     ),
     "manifest without reports": ("id,report\n1,a\n", "id,image\n1,a.png\n", "no column named report"),
     "unknown keys": (lines({"words": "a b"}), "a b\n", "no column named report"),
-    "unknown header": ("Befund\na b\n", "Befund\na b\n", "starts with 'Befund'"),
+    "unknown header": ("Befund\na b\n", "Befund\na b\n", "a short line"),
     "header of two words": ("Final Report\na b.\n", "Final Report\nc d.\n", "pass it as --prediction-column"),
     "other exams": ("exam_no,report\n1,a\n2,b\n", "exam_no,report\n3,a\n4,b\n", "column 'exam_no'"),
     "an unknown id": ("Fall,report\n1,a\n2,b\n", REFERENCES, "'Fall'.*--id-column"),
@@ -234,9 +242,9 @@ REFUSED = {
         "'Fall'.*--id-column",
     ),
     "a shuffled index of pandas": (",pred\n0,a\n1,b\n", ",report\n1,d\n0,c\n", "without a name"),
-    "a series of pandas": ("0\na b.\n", "0\nc d.\n", "starts with '0'"),
-    "probabilities": ("id,prediction,report\n1,0.7,a\n2,0.1,b\n", REFERENCES, "'0.7'.*--prediction-column"),
-    "reference numbers": ("id,pred\n1,a\n", "id,Ref,report\n1,AB-12,b\n", "'AB-12'.*--report-column"),
+    "a series of pandas": ("0\na b.\n", "0\nc d.\n", "a short line"),
+    "probabilities": ("id,prediction,report\n1,0.7,a\n2,0.1,b\n", REFERENCES, "numbers.*--prediction-column"),
+    "reference numbers": ("id,pred\n1,a\n", "id,Ref,report\n1,AB-12,b\n", "numbers.*--report-column"),
     "reports in lists": ("id,pred\n1,['a']\n2,['b']\n", REFERENCES, "as one text"),
     "truth against itself": (BOTH, BOTH, "against its own text.*'llm'.*--prediction-column"),
     "truth against a copy": (BOTH, REFERENCES, "against its own text"),

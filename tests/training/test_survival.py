@@ -8,6 +8,7 @@ import random
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -107,17 +108,30 @@ def test_twenty_kills_never_leave_half_of_an_exported_folder(tmp_path):
         assert (
             run_until(folder_writer, tmp_path / "model", signal.SIGKILL, 1, chance.uniform(0, 0.05)) == -signal.SIGKILL
         )
-        assert len({(tmp_path / "model" / name).read_text() for name in "abc"}) == 1
-    assert len(list(tmp_path.iterdir())) <= 2
+        whole = next(filter(Path.exists, [tmp_path / "model", tmp_path / ".model.old"]))
+        assert len({(whole / name).read_text() for name in "abc"}) == 1
 
 
-def test_a_writer_clears_away_dead_scratch_and_spares_a_live_writers(tmp_path):
-    (dead := tmp_path / ".model.1.new").mkdir()
+def test_an_old_folder_outlives_a_stop_between_the_two_renames(tmp_path, monkeypatch):
+    def stopping(path, target, rename=Path.rename):
+        if path.parent != tmp_path:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    files.write_text(tmp_path / ".model.old/a", "old")  # as a kill leaves it
+    monkeypatch.setattr(Path, "rename", stopping)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "model") as folder:
+            (folder / "a").write_text("new")
+        assert (tmp_path / "model/a").read_text() == "old" and len(list(tmp_path.iterdir())) == 1
+
+
+def test_of_two_writers_the_last_to_finish_wins(tmp_path):
     with atomic_folder(tmp_path / "model") as slow:
         (slow / "a").write_text("slow")
         with atomic_folder(tmp_path / "model") as quick:
             (quick / "a").write_text("quick")
-    assert (tmp_path / "model/a").read_text() == "slow" and not dead.exists()
+    assert (tmp_path / "model/a").read_text() == "slow" and len(list(tmp_path.iterdir())) == 1
 
 
 def fail_at(monkeypatch, step, failure):
