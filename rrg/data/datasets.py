@@ -12,24 +12,12 @@ from rrg.core.errors import UserError, log
 from rrg.core.limits import MAX_REPORT_CHARS
 from rrg.data import iu, manifests, mimic, r2gen
 from rrg.data.naming import USUAL, Naming
-from rrg.data.splits import as_recorded, seeded_split
-from rrg.data.studies import (
-    MISSING,
-    PLAIN_IMAGES,
-    SPLITS,
-    Dataset,
-    Dropped,
-    Entry,
-    Record,
-    Study,
-    patient_in_files,
-    person,
-    rows_of,
-)
+from rrg.data.splits import as_recorded, seeded
+from rrg.data.studies import MISSING, Dataset, Dropped, Entry, Record, Study, header_of, person, rows_of, with_patients
 from rrg.data.synthetic import MARKER, generate
 from rrg.data.tables import WORKBOOKS
 from rrg.imaging.header import Projection
-from rrg.imaging.views import describe, ranked, row_header, select
+from rrg.imaging.views import ranked, row_header, select
 
 # What marks a layout in a folder, in order of preference.
 _LANDMARKS = ("annotation.json", "annotation.json.gz", *mimic.LANDMARKS, *iu.LANDMARKS, "manifest.*")
@@ -161,53 +149,42 @@ def _joined(rows: Sequence[Entry]) -> Entry:
 
 
 def _study(entry: Entry, sections: str) -> Study:
-    text = manifests.chosen_report(entry.text, sections)._asdict()
-    paths, listed = tuple(image.path for image in entry.images), tuple(entry.images)
-    known = {name: getattr(entry, name) for name in ("patient", "group", "split", "where")}
-    return Study(entry.id, paths, listed=listed, **text, **known)
+    report, impression, indication = manifests.chosen_report(entry.text, sections)
+    name, where, listed, paths = entry.id, entry.where, tuple(entry.images), tuple(one.path for one in entry.images)
+    return Study(name, paths, report, entry.patient, listed, entry.group, impression, indication, entry.split, where)
 
 
 def _split(dataset: Dataset, entries: Sequence[Entry], needs: Sequence[str]) -> Dataset:
     """As the source states it. Failing that as the run had it, as another column or the folders suggest, or seeded."""
-    studies, source, hint = _with_patients(dataset.studies), dataset.source, entries[0].split_by if entries else ""
-    unplaced = [study.where for study in studies if not study.split]
-    if not hint and len(unplaced) < len(studies):
+    studies, source, hint = with_patients(dataset.studies), dataset.source, entries[0].split_by if entries else ""
+    given = {study.split for study in studies} - {""}
+    unplaced = [study.where for study in studies if not study.split and study.images and study.report]
+    if given and not hint:
         if unplaced:
             raise UserError(f"{unplaced[0]} has no split; write train, val or test")
         return replace(dataset, studies=studies)
 
     folder = "".join(os.path.commonprefix([entry.id for entry in entries if entry.by_path]).rpartition("/")[:2])
-    if unplaced:
-        seeded = seeded_split(person(study, folder) for study in studies)
-        studies = [replace(study, split=seeded[person(study, folder)]) for study in studies]
+    how = f"taken from {hint}"
+    if unplaced or not given:
+        studies = seeded(studies, folder)
         how = "seeded 7:1:2 by " + ("patient" if any(study.patient for study in studies) else "study")
         how += "" if dataset.layout == "manifest" else " (published scores use R2Gen's annotation.json)"
-    elif any(study.split == "val" for study in studies):
-        how = f"taken from {hint}"
-    else:
-        seeded = seeded_split(person(study, folder) for study in studies if study.split == "train")
-        val = {study for study in studies if study.split == "train" and seeded[person(study, folder)] == "val"}
-        studies = [replace(study, split="val") if study in val else study for study in studies]
-        how = f"taken from {hint}, with a seeded tenth of train for val"
+    elif "val" not in given:
+        val = {one.id for one in seeded([one for one in studies if one.split == "train"], folder) if one.split == "val"}
+        studies = [replace(study, split="val") if study.id in val else study for study in studies]
+        how += ", with a seeded tenth of train for val"
 
     if recorded := as_recorded(studies, entries, folder, dataset.record):
         if hint and set(recorded) != set(studies):
             log.warning("%s: the run's own split is kept, whatever %s may say; a new run would differ", source, hint)
-        studies, how = recorded, "as the run had it"
+        studies = recorded
     elif hint and unplaced and "train" in needs:
-        raise UserError(
-            f"{source}: {hint} may hold the split, but does not plainly say train, val or test ({rows_of(unplaced)}); "
-            "write those in a column named split, or rename what is no split"
-        )
-    if needs or recorded:  # otherwise the studies may be taken as a whole
+        remedy = "write train, val or test in a column named split, or rename what is no split"
+        raise UserError(f"{source}: {hint} may hold the split, but is unclear ({rows_of(unplaced)}); {remedy}")
+    elif needs or dataset.record.marks:  # otherwise the studies may be taken as a whole
         log.info("%s has no column named split, so that is %s", source, how)
     return replace(dataset, studies=studies, seeded=True)
-
-
-def _with_patients(studies: list[Study]) -> list[Study]:
-    """The files name a patient where the table does not, unless they all name the same, as an anonymiser's may."""
-    named = [study if study.patient else replace(study, patient=patient_in_files(study)) for study in studies]
-    return named if len({study.patient for study in named} - {""}) > 1 else studies
 
 
 def _usable(index: Dataset, views: int, frontal_only: bool, needs: Sequence[str]) -> Dataset:
@@ -231,10 +208,8 @@ def _usable(index: Dataset, views: int, frontal_only: bool, needs: Sequence[str]
         )
 
     is_split = not index.seeded or bool(needs or index.record.marks or index.record.lost)
-    sizes = ", ".join(f"{len(dataset.splits[split]):,} {split}" for split in SPLITS)
-    log.info(
-        "%s (%s): kept %s", source, index.layout, f"{len(kept):,} of {len(index):,} studies" + f": {sizes}" * is_split
-    )
+    sizes = ", ".join(f"{len(studies):,} {split}" for split, studies in dataset.splits.items())
+    log.info("%s", f"{source} ({index.layout}): kept {len(kept):,} of {len(index):,} studies" + f": {sizes}" * is_split)
     dropped.announce(expected=(_NO_REPORT, _NO_IMAGE, _NO_FRONTAL))
     if empty := [split for split in needs if not dataset.splits[split]]:
         raise UserError(f"{source} has no usable {empty[0]} study ({sizes}{dropped.causes()}); add some to that split")
@@ -261,10 +236,9 @@ def _checked(study: Study, index: Dataset, views: int, frontal_only: bool) -> tu
 
     order, warnings = select(study.listed, views) if index.layout == "manifest" else (range(len(study.listed)), [])
     chosen = tuple(study.listed[place] for place in order)[:views]
-    if frontal_only:  # a manifest often leaves out a frontal's view, and MIMIC does not
-        first = row_header(chosen[0].view) if chosen[0].path.lower().endswith(PLAIN_IMAGES) else describe(chosen[0])
-        if first.is_lateral or (index.equalized and first.projection != Projection.FRONTAL):
-            raise UserError(_NO_FRONTAL)
+    usual = Projection.FRONTAL if index.equalized else Projection.UNKNOWN  # only MIMIC names each frontal's view
+    if frontal_only and header_of(chosen[0]).projection not in (Projection.FRONTAL, usual):
+        raise UserError(_NO_FRONTAL)
     paths = tuple(image.path for image in chosen)
     if not all(map(os.path.isfile, paths)):
         raise UserError(MISSING)

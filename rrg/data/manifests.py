@@ -89,10 +89,8 @@ def read(path: Path, naming: Naming, group: str = "", for_inference: bool = Fals
         images = [[Listed(place(one.path), one.view, one.modality) for one in listed_images(row)] for row in rows]
         ids = [study_id(row) or row.where for row in rows]
     else:
-        keys = [name for name in _DICOM_COLUMNS if name in columns]
-        rows, images, ids = _with_dicom_files(
-            path, rows, root, keys if keys and not naming.id_column else [*keys, "study_id"]
-        )
+        keys = [name for name in _DICOM_COLUMNS if name in columns] + ["study_id"] * bool(naming.id_column)
+        rows, images, ids = _with_dicom_files(path, rows, root, keys or ["study_id"])
     splits, split_by = ([""] * len(rows), "") if for_inference else _splits(rows, images)
 
     entries = []
@@ -123,9 +121,8 @@ def _rows(path: Path, naming: Naming, group: str) -> list[Row]:
         raise UserError(f"{error} (see {flags})") from error
     if not rows:
         raise UserError(f"{path} lists no study; add rows under its header")
-    if "study_id" not in rows[0] and (
-        ids := [one for one in rows[0].unread() if _ID_HEADER.fullmatch(plain_name(one))]
-    ):
+    ids = [header for header in rows[0].unread() if _ID_HEADER.fullmatch(plain_name(header))]
+    if ids and "study_id" not in rows[0]:
         log.warning("%s has no column named study_id; if %r is the study's id, pass --id-column", path, ids[0])
     if blank := next((row for row in rows if row.get("study_id") == ""), None):
         log.warning("%s has no id; each such row is taken as a study of its own", blank.where)
@@ -166,7 +163,7 @@ def _with_dicom_files(
     table: Path, rows: list[Row], root: str, columns: Sequence[str]
 ) -> tuple[list[Row], list[list[Listed]], list[str]]:
     """The rows that have the Study UID or accession number of a study under `root`, with their files and their ids."""
-    files, alike = defaultdict(list[str]), defaultdict(set)
+    files, alike = defaultdict[str, list[str]](list), defaultdict(set)
     for study in find_studies(Path(root), views=0):
         for key in {study.id, study.accession} - {""}:
             files[key] += study.images

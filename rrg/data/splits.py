@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import chain, compress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -29,13 +29,17 @@ _SHORT_ID = re.compile(r"[a-z]?\d{1,5}")
 Found = TypeVar("Found")
 
 
-def seeded_split(people: Iterable[str]) -> dict[str, str]:
+def seeded(studies: Sequence[Study], folder: str = "") -> list[Study]:
+    splits = seeded_split([person(study, folder) for study in studies])
+    return [replace(study, split=split) for study, split in zip(studies, splits, strict=True)]
+
+
+def seeded_split(people: Sequence[str]) -> list[str]:
     """Split the people 7:1:2. Ranking them by a hash makes that independent of row order and Python version."""
-    ranked = sorted(
-        {*people}, key=lambda name: hashlib.sha256(f"{SPLIT_SEED}:{name}".encode(errors="replace")).digest()
-    )
+    ranked = sorted({*people}, key=lambda one: hashlib.sha256(f"{SPLIT_SEED}:{one}".encode(errors="replace")).digest())
     val, test = max(1, round(0.1 * len(ranked))) if len(ranked) > 1 else 0, round(0.2 * len(ranked))
-    return dict(zip(ranked, ["train"] * (len(ranked) - val - test) + ["val"] * val + ["test"] * test, strict=True))
+    splits = dict(zip(ranked, ["train"] * (len(ranked) - val - test) + ["val"] * val + ["test"] * test, strict=True))
+    return [splits[name] for name in people]
 
 
 class Marks(NamedTuple):
@@ -142,7 +146,7 @@ def save_record(folder: Path, dataset: Dataset, also_trained: Sequence[Study] = 
 
 
 def read_record(path: Path) -> Record:
-    stored = {"held_out": {}, "release": 3} | read_versioned_json(path, RECORD_FORMAT)
+    stored: dict[str, Any] = {"held_out": {}, "release": 3} | read_versioned_json(path, RECORD_FORMAT)
     try:
         marks = {split: set(stored[split]) for split in SPLITS}
         return Record(marks, dict(stored["digests"]), stored["doubt"], dict(stored["held_out"]), int(stored["release"]))
@@ -192,13 +196,11 @@ def as_recorded(studies: Sequence[Study], entries: Sequence[Entry], folder: str,
 def _former_split(entries: Sequence[Entry], folder: str, release: int) -> list[str]:
     """Releases up to 3 knew only the table's patients. Release 1 took ids as written, even NULL, and whole paths."""
     if release > 1:
-        people = [person(Study(one.id, (), "", one.patient_cell and one.patient), folder) for one in entries]
-    else:
-        names = [
-            ("patient", one.patient or one.patient_cell) if one.patient_cell else ("study", one.id) for one in entries
-        ]
-        people = [f"{kind} {name.lstrip('0').lower()}" for kind, name in names]
-    return list(map(seeded_split(people).__getitem__, people))
+        return seeded_split(
+            [person(Study(one.id, (), "", one.patient_cell and one.patient), folder) for one in entries]
+        )
+    names = ((one.patient_cell and (one.patient or one.patient_cell), one.id) for one in entries)
+    return seeded_split([f"{'patient' if who else 'study'} {(who or name).lstrip('0').lower()}" for who, name in names])
 
 
 def _trained_on(found: Sequence[Marks], recorded: Mapping[str, set[str]], with_short: bool) -> list[bool]:

@@ -3,19 +3,18 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from rrg.core.errors import UserError, log
 from rrg.data.tables import plain_name
-from rrg.imaging.images import peek_header
-from rrg.imaging.views import Listed
+from rrg.imaging.header import Header
+from rrg.imaging.views import Listed, describe, row_header
 
 SPLITS = ("train", "val", "test")
 MISSING = "image file missing"
-PLAIN_IMAGES = (".png", ".jpg", ".jpeg")  # which have no header worth opening
 
 _SPLIT_NAME = re.compile(
     r"(?:(?P<train>train(?:ing)?)|(?P<val>val(?:id|idate|idation)?|dev(?:elopment)?)|(?P<test>test(?:ing)?|h[eo]ldout))"
@@ -54,8 +53,8 @@ class Study:
     impression: str = ""  # the end of `report`, where both sections were chosen
     indication: str = ""  # the reason for the examination
     split: str = ""
-    accession: str = ""  # of a folder's DICOM study
     where: str = field(default="", compare=False)  # what a notice calls it, as an id or a path may name a patient
+    accession: str = ""  # of a folder's DICOM study
 
 
 @dataclass(frozen=True)
@@ -101,18 +100,27 @@ def person(study: Study, folder: str = "") -> str:
     return f"{kind} {bare(name).lower()}"
 
 
+def header_of(image: Listed) -> Header:
+    """A plain image's is not worth opening."""
+    return row_header(image.view) if image.path.lower().endswith((".png", ".jpg", ".jpeg")) else describe(image)
+
+
 def patient_in_files(study: Study) -> str:
     """By a public collection's path or a DICOM header. Empty if no image tells."""
     for image in study.images:
         if in_path := _PATIENT_IN_PATH.search(image):
             return in_path[0]
-        if not image.lower().endswith(PLAIN_IMAGES):
-            header = peek_header(image)
-            if not _NOBODY.fullmatch(header.PatientID):
-                return header.PatientID
-            if header.PatientBirthDate and not _NOBODY.fullmatch(header.PatientName):
-                return f"{header.PatientName} {header.PatientBirthDate}"
+        if not _NOBODY.fullmatch((header := header_of(Listed(image))).PatientID):
+            return header.PatientID
+        if header.PatientBirthDate and not _NOBODY.fullmatch(header.PatientName):
+            return f"{header.PatientName} {header.PatientBirthDate}"
     return ""
+
+
+def with_patients(studies: list[Study]) -> list[Study]:
+    """The files name a patient where the table does not, unless they all name the same, as an anonymiser's may."""
+    named = [study if study.patient else replace(study, patient=patient_in_files(study)) for study in studies]
+    return named if len({study.patient for study in named} - {""}) > 1 else studies
 
 
 def patient_names(study: Study) -> set[str]:

@@ -137,9 +137,9 @@ def _sheet(path: Path, data: bytes, columns: Columns) -> str:
         raise UserError(f"{path} is damaged, locked by a password, too large or no workbook; save it as CSV") from None
     heads = ([_match(list(map(str, row)), columns) for row in rows[:HEADER_SEARCH_LINES]] for rows in sheets)
     known = [min(2, max(map(len, head), default=0)) for head in heads]  # one name may be a word on a sheet of notes
-    if known.count(max(known)) > 1 and max(known):
+    if (most := max(known, default=0)) and known.count(most) > 1:
         raise UserError(f"{path} has several sheets with such a table; put all rows on one, and delete the others")
-    rows, text = sheets[known.index(max(known))], io.StringIO()
+    rows, text = sheets[known.index(most)] if sheets else [], io.StringIO()
     csv.writer(text).writerows([f"{cell:.15g}" if isinstance(cell, float) else cell for cell in row] for row in rows)
     return text.getvalue()
 

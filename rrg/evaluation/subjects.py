@@ -146,6 +146,6 @@ def _without(dataset: Dataset, trained: Sequence[Study], scored: Sequence[str]) 
     if trained and sum(len(dataset.splits[split]) for split in scored) < 2:
         raise UserError(
             f"{len(trained):,} studies of {dataset.source} overlap with the training data "
-            f"({rows_of(one.where for one in trained)}), and under two are known to be held out; remove their patients"
+            f"({rows_of(one.where for one in trained)}), and under two are known to be held out; give other patients"
         )
     return dataset

@@ -41,6 +41,7 @@ SAME = {
     "annotation by hand": ("mine.json", json.dumps(ANNOTATION).replace("val", "Dev").replace("report", "Report")),
     "annotation with backslashes": ("annotation.json", json.dumps(ANNOTATION).replace("/", "\\\\")),
     "manifest": ("manifest.csv", MANIFEST),
+    "a total below": ("any.csv", MANIFEST.replace("split", "data_split") + "Total: 3,,,\n"),
     "validate": ("any.csv", MANIFEST.replace("val", "Validate")),
     "valid": ("any.tsv", MANIFEST.replace("val", "valid").replace(",", "\t")),
     "backslashes": ("manifest.csv", MANIFEST.replace("/", "\\")),

@@ -11,7 +11,7 @@ from rrg.data import splits
 from rrg.data.datasets import load_dataset
 from rrg.data.naming import Naming
 from rrg.data.runs import held_out, load_run_dataset, recall
-from rrg.data.splits import as_held_out, fingerprint, has_changed, overlap, save_record, seeded_split
+from rrg.data.splits import as_held_out, fingerprint, has_changed, overlap, save_record, seeded
 from rrg.data.studies import SPLITS, Study, patient_in_files, person
 
 SETTINGS = {"dataset": "custom", "views": 1, "sections": "findings"}
@@ -170,7 +170,7 @@ def test_the_record_holds_only_hashes(train, tmp_path):
 def test_release_1_keeps_its_split_and_is_doubted(train, tmp_path):
     _, load = train(hospital(tmp_path / "a"), release_1=True)
     studies = [Study(f"{tmp_path}/a/{n}.png", (), f"Finding {n}.") for n in range(40)]
-    expected = [study.report for study in studies if seeded_split(map(person, studies))[person(study)] == "test"]
+    expected = [study.report for study in seeded(studies) if study.split == "test"]
     copy = hospital(tmp_path / "b")
     assert reports(load())["test"] == expected and sorted(reports(load(copy))["test"]) == sorted(expected)
     assert overlap(load(copy), "test").own
@@ -223,8 +223,8 @@ def test_a_run_of_release_3_keeps_its_split_by_study_and_its_order(tmp_path, hea
         checkpoint.with_name("split.json").write_text(
             json.dumps({key: record[key] for key in record.keys() - {"held_out", "release"}})
         )
-    seeded = seeded_split(f"study {n}.dcm".replace(" 0.", " .") for n in range(30))
-    expected = {split: [f"F {n}." for n in range(30) if seeded[f"study {n or ''}.dcm"] == split] for split in SPLITS}
+    by_study = seeded([Study(f"{n}.dcm", (), f"F {n}.") for n in range(30)])
+    expected = {split: [study.report for study in by_study if study.split == split] for split in SPLITS}
     dataset = load_run_dataset(settings, checkpoint)
     assert reports(dataset) == expected
 
@@ -239,8 +239,8 @@ def test_a_later_stage_of_release_3_resumes_on_a_table_that_grew(train, tmp_path
     record = tmp_path / "run/split.json"
     record.write_text(record.read_text().replace('"release": 0,', ""))
     hospital(tmp_path / "a", row="{n}.png,F {n}.", numbers=range(70))
-    begun, seeded = load(), seeded_split(f"study {n or ''}.png" for n in range(70))
-    places = [SPLITS.index(seeded[person(study)]) for study in begun.studies]
+    begun = load()
+    places = [SPLITS.index(study.split) for study in seeded(begun.studies)]
     assert places == sorted(places)
     record.unlink()
     save_record(record.parent, begun)

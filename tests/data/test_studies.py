@@ -1,13 +1,12 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rrg.data.splits import seeded_split
-from rrg.data.studies import Study, person
+from rrg.data.splits import seeded
+from rrg.data.studies import Study
 
 
 def homes(studies):
-    seeded = seeded_split(map(person, studies))
-    return {study.id: seeded[person(study)] for study in studies}
+    return {study.id: study.split for study in seeded(studies)}
 
 
 def test_split_is_pinned():
