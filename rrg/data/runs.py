@@ -1,11 +1,13 @@
 """A run's data set, read and split as the run had it: for its later stages, its evaluation and its export."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rrg.core.errors import UserError, log
+from rrg.core.files import read_versioned_json
 from rrg.data.datasets import find_source, load_dataset
 from rrg.data.naming import USUAL, Naming
 from rrg.data.splits import RECORD_FILE, read_record, record_of
@@ -27,7 +29,9 @@ def recall(settings: Mapping[str, Any], folder: Path, data: Path) -> Record:
     """
     if (folder / RECORD_FILE).exists():
         return read_record(folder / RECORD_FILE)
-    own, release = Path(settings["data"]), 0 if "frontal_only" in settings else 3 if "id_column" in settings else 1
+    stage = folder / "stage.json"  # whose settings, unlike a resumed stage's, lack what its release did not have
+    had = read_versioned_json(stage, sys.maxsize)["settings"] if stage.exists() else settings
+    own, release = Path(settings["data"]), 0 if "frontal_only" in had else 3 if "id_column" in had else 1
     record = Record(release=release, lost=True, same_place=own.resolve() == data.resolve())
     if record.same_place or not own.exists():
         return record

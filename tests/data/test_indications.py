@@ -76,7 +76,7 @@ def test_the_separator_parts_a_report_and_cannot_be_written_in_one(cleaning):
 
 
 def test_only_a_model_that_knows_the_separator_gets_it():
-    known = Vocabulary.build([["clear", ".", SEPARATOR]], min_count=5)
+    known = Vocabulary(["<unk>", SEPARATOR])
     for vocabulary, count in ((known, 1), (Vocabulary(["<unk>"]), 0)):
         assert reference_tokens("Clear. Well.", "clinical", vocabulary, 60, "full", "Well.").count(SEPARATOR) == count
 

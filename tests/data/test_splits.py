@@ -7,6 +7,7 @@ import pytest
 from fake_dicom import dicom_bytes, make_dicom, phantom
 
 from rrg.core.errors import UserError
+from rrg.core.files import write_json
 from rrg.data import splits
 from rrg.data.datasets import load_dataset
 from rrg.data.naming import Naming
@@ -136,6 +137,9 @@ def test_short_patient_ids_alone_are_named_but_not_counted(train, tmp_path, pati
 def test_release_1_keeps_its_split_of_ids_as_written(train, tmp_path):
     trained, _ = train(hospital(tmp_path / "a", "mrn,image,report", "{n}.0,{n}.png,F {n}."), release_1=True)
     assert reports(trained)["test"] == [f"F {n}." for n in (4, 7, 15, 16, 23, 24, 26, 30)]
+    write_json(tmp_path / "run/stage.json", {"format": 1, "settings": SETTINGS})
+    resumed = SETTINGS | {"data": str(tmp_path / "a"), "id_column": "", "frontal_only": False}
+    assert reports(load_run_dataset(resumed, tmp_path / "run/best.safetensors")) == reports(trained)
 
 
 @pytest.mark.parametrize(
