@@ -9,13 +9,15 @@ The text is an unverified draft for a radiologist, never a diagnosis.
 
 from __future__ import annotations
 
+import atexit
+import gc
 import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 from uuid import UUID
 
@@ -24,17 +26,19 @@ from PIL import Image
 from tqdm import tqdm
 
 import rrg
-from rrg.cli import PATH, Command, beam_option, device_option, pref_option
+from rrg.cli import PATH, Command, device_option, pref_option
 from rrg.core.errors import UserError, log
 from rrg.core.files import atomic
+from rrg.core.limits import MAX_BEAM
 from rrg.core.preference import parse_all
+from rrg.core.threads import read_ahead
 from rrg.data.folders import find_studies
 from rrg.data.manifests import is_manifest, read_image_manifest
 from rrg.data.naming import USUAL, Naming, naming_options
 from rrg.data.studies import Study
-from rrg.documents.chain import FORMATS, Shelf, make_document, study_of
-from rrg.imaging.views import Listed, read_views
-from rrg.runtime.exported import default_folder, read_description
+from rrg.documents.chain import FORMATS, Shelf, make_document, withdrawal
+from rrg.documents.report import headlines
+from rrg.imaging.views import Choice, Listed, common_study, describe
 from rrg.runtime.regions import picture
 
 if TYPE_CHECKING:
@@ -47,9 +51,10 @@ DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 @click.command(cls=Command)
 @click.argument("images", nargs=-1, required=True, type=PATH)
 @pref_option
+@click.option("--readers", type=PATH, help="A JSON file of each reader's preference, for a draft at each.")
 @click.option("--model", type=PATH, help="The exported model.  [default: $MPO_MODEL, or model]")
 @device_option
-@beam_option
+@click.option("--beam", type=click.IntRange(1, MAX_BEAM), help="Beam width.  [default: the export's]")
 @click.option(
     "--format",
     "form",
@@ -60,21 +65,20 @@ DRAFT = "This text is an unverified draft for a radiologist, never a diagnosis."
 @click.option("--indication", help="The reason for the examination.  [default: the manifest's, or the DICOM header's]")
 @click.option("--save-input", type=PATH, help="A folder for the pictures that the model saw, and its maps on them.")
 @click.option("--strict", is_flag=True, help="Refuse a study whose input would draw a warning.")
+@click.option("--allow", multiple=True, metavar="CODE", help="Draft a study that this warning's code would refuse.")
 @click.option("--batch-size", type=click.IntRange(1, 256), default=8, help="Studies decoded together in a batch.")
 @naming_options
 def main(
     images: tuple[Path, ...],
     prefs: tuple[str, ...],
-    model: Path | None,
-    device: str,
-    beam: int,
+    readers: Path | None,
     form: str | None,
     out: Path | None,
     indication: str | None,
     save_input: Path | None,
-    strict: bool,
     batch_size: int,
     naming: Naming,
+    **options: Any,
 ) -> None:
     """Draft a report on IMAGES: the one or two views of a study, or a folder or manifest of many studies."""
     if form in ("sr", "tid1500") and not out:
@@ -91,54 +95,32 @@ def main(
         raise UserError("the column flags and --image-root describe a manifest; give one, or leave them out")
     if is_batch and indication:
         raise UserError("--indication is one study's; give a batch its indications in a manifest's column")
+    if readers and prefs:
+        raise UserError("--readers gives the preferences; leave out --pref")
 
-    folder = model or default_folder()
-    description = read_description(folder)
-    weights = parse_all(prefs, description.objectives)
+    by_reader = read_readers(readers) if readers else {}
+    reporter = rrg.Reporter(**options)
+    weights = parse_all([*prefs, *by_reader.values()], reporter.objectives)
     if images[0].is_dir():
-        studies = list(find_studies(images[0], description.views))
+        studies = list(find_studies(images[0], reporter.views))
     elif is_batch:
         studies = list(read_image_manifest(images[0], naming))
     else:
         studies = [Study(images[0].stem, tuple(map(str, images)), report="")]
-        views = read_views(images, description.views, description.preprocessing)  # before the model loads
     if not studies:
         raise UserError(f"there is no image in {images[0]}; give PNG, JPEG, TIFF or DICOM files")
-    reporter = rrg.Reporter(folder, device=device, beam=beam, strict=strict)
-    form = form or ("json" if is_batch else "text")
-    job = Job(reporter, weights, form, Shelf(out, form) if out else None, save_input, is_batch, indication)
-    if is_batch:
-        report_on_batch(job, studies, batch_size)
-    else:
-        job.unfinished(studies)
-        (result,) = reporter.batch([views], weights, indications=[indication])
-        for warning in job.write(studies[0], result):
-            log.warning(warning)
-        log.info(DRAFT)
-
-
-def report_on_batch(job: Job, studies: Sequence[Study], size: int) -> None:
-    """Stream the results in the order of the studies. One that fails gives an error record, and the rest go on."""
-    for caveat in job.reporter.caveats:
-        log.warning(caveat)
-    if not job.reporter.reads_indication and any(study.indication for study in studies):
+    if not reporter.reads_indication and any(study.indication for study in studies):
         log.warning("the manifest has indications, which this model does not read")
-    log.info(DRAFT)
-    left = job.unfinished(studies)
-    if len(left) < len(studies):
-        log.info("skipped %d studies whose drafts are in the --out folder already", len(studies) - len(left))
-    failures = 0
-    results = job.reporter.batch(map(job.sources, left), job.weights, size, indications=map(job.indication, left))
-    for study, result in zip(tqdm(left, unit="study", disable=None), results, strict=True):
-        try:
-            job.write(study, result)
-        except UserError as error:
-            failures += 1
-            record = {"id": study.id, "images": study.images, "error": str(error)}
-            print(f"{study.id}: error: {error}" if job.form == "text" else json.dumps(record), flush=True)
-    if failures:
-        raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
-    log.info("reported on %d studies", len(left))
+    form = form or ("json" if is_batch else "text")
+    shelf = Shelf(out, form) if out else None
+    Job(reporter, weights, list(by_reader), form, shelf, save_input, is_batch, indication).run(studies, batch_size)
+
+
+def read_readers(path: Path) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(readers := json.loads(path.read_bytes()), dict) and readers:
+            return readers
+    raise UserError(f'{path} holds no readers; write JSON such as {{"Dr A": {{"bleu1": 0.3, "detail_f1": 0.7}}}}')
 
 
 def save_pictures(result: Result, folder: Path, study_id: str) -> None:
@@ -162,11 +144,39 @@ class Job:
 
     reporter: Reporter
     weights: Sequence[tuple[float, ...]]
+    readers: Sequence[str]  # one for each of `weights`, or none
     form: str
     shelf: Shelf | None
     input_folder: Path | None
     is_batch: bool
     typed_indication: str | None
+
+    def run(self, studies: Sequence[Study], size: int) -> None:
+        """Stream the results in order. In a batch, a study that fails gives an error record, and the rest go on."""
+        for caveat in self.reporter.caveats:
+            log.warning(caveat)
+        left, failures = self.unfinished(studies), 0
+        if len(left) < len(studies):
+            log.info("skipped %d studies whose drafts are in the --out folder already", len(studies) - len(left))
+        sources, indications = map(self.sources, left), map(self.indication, left)
+        results = self.reporter.batch(sources, self.weights, size, indications=indications)
+        for study, result in zip(tqdm(left, unit="study", disable=not self.is_batch or None), results, strict=True):
+            record: dict[str, Any] = {"id": study.id, "images": study.images}
+            try:
+                if isinstance(result, UserError):
+                    record |= self.withdraw(study, result)
+                    raise result
+                self.write(study, result)
+            except UserError as error:
+                if not self.is_batch:
+                    raise
+                failures, record["error"] = failures + 1, str(error)
+                print(f"{study.id}: error: {error}" if self.form == "text" else json.dumps(record), flush=True)
+        log.info(DRAFT)
+        if failures:
+            raise UserError(f"{failures} of {len(studies)} studies failed; their error records say why")
+        if self.is_batch:
+            log.info("reported on %d studies", len(left))
 
     def sources(self, study: Study) -> Sequence[str | Listed]:
         return (study.listed or tuple(map(Listed, study.images))) if self.is_batch else study.images
@@ -177,50 +187,74 @@ class Job:
             return study.indication or None
         return self.typed_indication
 
-    def requests(self, study: Study) -> tuple[str, list[UUID]]:
-        """Its Study Instance UID, and the key of what is asked at each preference."""
-        choice = self.reporter.choose(self.sources(study))
-        keys = self.reporter.keys(choice, self.weights, self.form, self.indication(study), study.id)
-        return study_of(choice.headers), keys
+    def requests(self, study: Study, choice: Choice) -> list[UUID]:
+        return self.reporter.keys(choice, self.weights, self.form, self.indication(study), study.id)
 
     def unfinished(self, studies: Sequence[Study]) -> Sequence[Study]:
         """Those that lack a current draft in the --out folder. It hears of all first, so that none replaces another."""
-        if not (shelf := self.shelf):
+        if not (shelf := self.shelf) or not shelf.files:
             return studies
-        asked = {}
+        uids = {}
         for study in studies:
             with suppress(UserError):  # reading it gives the reason
-                uid, keys = asked[study] = self.requests(study)
-                shelf.requests[uid] += keys
-        done = {study for study, (uid, keys) in asked.items() if all(shelf.place(uid, key)[0].exists() for key in keys)}
-        return [study for study in studies if study not in done]
+                choice = self.reporter.choose(self.sources(study))
+                uids[study], shelf.requests[choice.study][study.id] = choice.study, self.requests(study, choice)
 
-    def write(self, study: Study, result: Result | UserError) -> list[str]:
-        """Print a study's reports and return their warnings, or raise its error."""
-        if isinstance(result, UserError):
-            raise result
+        def is_done(study: Study) -> bool:
+            with suppress(UserError):
+                if self.is_batch and study in uids and shelf.has(uids[study], study.id):
+                    return shelf.has(uids[study], study.id, self.reporter.read(self.sources(study), None))
+            return False
+
+        return [study for study, done in zip(studies, read_ahead(is_done, studies), strict=True) if not done]
+
+    def withdraw(self, study: Study, refusal: UserError) -> dict[str, str]:
+        """Take back a refused study's draft, unless it may rest on other files, and give the record's new field."""
+        if not (shelf := self.shelf) or not (uid := common_study(headers := [*map(describe, self.sources(study))])):
+            return {}
+        is_whole = self.is_batch or any(one.withdraws or one.turns for one in headers) or shelf.has(uid, study.id)
+        shelf.requests[uid].pop(study.id, None)
+        drafts = list(shelf.drafts(uid).values()) if is_whole and not shelf.requests[uid] else []
+        if not (document := withdrawal(self.form, drafts, refusal, self.reporter.model)):
+            return {}
+        log.warning("a refused study's earlier draft is withdrawn")
+        return shelf.add(uid, document)
+
+    def write(self, study: Study, result: Result) -> None:
+        views = result.views
         if self.input_folder:
             save_pictures(result, self.input_folder, study.id)
-        images = [study.images[index] for index in result.views.order]
-        keys = self.requests(study)[1] if self.form in FORMATS else []
+        keys = self.requests(study, views.choice) if self.form in FORMATS else []
         for number, report in enumerate(result.reports):
-            record = {"id": study.id, "images": images, **asdict(report), "version": rrg.__version__}
+            reader = {"reader": self.readers[number]} if self.readers else {}
+            record = {"id": study.id, "images": [study.images[index] for index in views.order], **reader}
+            record |= {**asdict(report), "version": rrg.__version__}
             if self.shelf:
-                path = self.shelf.add(keys[number], report, result.views, study.id)
-                record["fhir" if self.form == "fhir" else "sr"] = str(path)
+                place = self.shelf.settle(views.choice.study, keys[number], views)
+                record |= self.shelf.add(views.choice.study, make_document(self.form, *place, report, views, study.id))
             elif self.form == "fhir":
-                record = make_document("fhir", keys[number], [], report, result.views, study.id).content
-            print(self.text(study, report) if self.form == "text" else json.dumps(record), flush=True)
-        return list(dict.fromkeys(warning for report in result.reports for warning in report.warnings))
+                record = make_document("fhir", keys[number], [], report, views, study.id).content
+            print(self.text(study, report, *reader.values()) if self.form == "text" else json.dumps(record), flush=True)
+        warnings = dict.fromkeys(warning for report in result.reports for warning in report.warnings)
+        for warning in warnings:
+            if not self.is_batch and warning not in self.reporter.caveats:
+                log.warning(warning)
 
-    def text(self, study: Study, report: Report) -> str:
+    def text(self, study: Study, report: Report, reader: str = "") -> str:
+        """One study's warnings go to stderr, but a draft that means nothing must say so wherever it goes."""
         sections = [f"{name.upper()}: {text}" for name, text in (report.sections or {}).items()]
         line = (" " if self.is_batch else "\n").join(sections or [report.report])
-        if len(self.weights) > 1:
+        if self.readers or len(self.weights) > 1:
             weights = ", ".join(f"{name}={weight:.3g}" for name, weight in report.preference.items())
-            line = f"[{weights}] {line}"
-        return "\n  warning: ".join([f"{study.id}: {line}", *report.warnings]) if self.is_batch else line
+            line = f"[{' '.join(reader.split()) or weights}] {line}"
+        before, after = headlines(report)
+        warnings = zip(report.warnings, report.warning_codes, strict=True)
+        after += [f"warning: {text}" for text, code in warnings if self.is_batch or code == "synthetic-model"]
+        lines = [*before, line, *after]
+        return f"{study.id}: " + "\n  ".join(lines) if self.is_batch else "\n".join(lines)
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # or much of one study's time goes into sweeping the libraries, as they load and at exit
+    atexit.register(gc.freeze)
     main()

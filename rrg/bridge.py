@@ -1,23 +1,27 @@
 """Give each stable chest study in Orthanc one current draft, as a DICOM SR.
 
-The log names a study only by a number in Orthanc's change feed.
+A study is due once the change feed shows a new instance, or its files are not those that were last seen. It is known by
+its Study Instance UID, as Orthanc splits one whose patient was corrected. The log names it by a number in the feed.
 """
 
 import io
 import json
 import logging
 import os
+import random
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import click
 import httpx
-import pydicom
+from pydicom import Dataset
+from pydicom.uid import UID
 from pyorthanc import Orthanc
 
 from rrg.cli import PATH, Command, device_option
@@ -25,16 +29,16 @@ from rrg.core.errors import UserError
 from rrg.core.files import write_text
 from rrg.core.preference import parse_all
 from rrg.documents import sr
-from rrg.documents.chain import Document, current
-from rrg.imaging.header import RADIOGRAPHY
+from rrg.documents.chain import current
+from rrg.documents.report import ALGORITHM, WITHDRAWN
+from rrg.imaging.header import NOTES, RADIOGRAPHY, Header, text
 from rrg.imaging.images import peek_header
-from rrg.runtime.reporter import Reporter
+from rrg.imaging.views import Remote, images_among
+from rrg.runtime.reporter import FOREIGN, SYNTHETIC, Reporter
 
-# Every other warning leaves the study alone, and so does any that a later release adds.
-HARMLESS = {"missing-view", "view-left-out", "unknown-indication", "character-set"}
-HARMLESS |= {"synthetic-model", "unsteered-model", "cut-off", "prior-study"}
 POLL_SECONDS, RETRY_SECONDS = 0.2, 30
-WATCHED, RECOUNTS = 2000, 5  # the feed shows no deletion, so the latest studies are counted again, a few at each step
+LATEST, RECOUNTS = 100, 3  # the feed shows no deletion, so each step looks at a few of the latest studies, and of all
+MENDING = 0.02  # the chance at each step that two current drafts are mended: two bridges at once would leave two again
 
 log = logging.getLogger("bridge")
 
@@ -46,30 +50,31 @@ class NotStored(Exception):
 @dataclass
 class Study:
     change: int  # its name in the log
-    changed: bool = True  # its images have, so it needs a draft
-    check_at: float | None = None  # when to count its current drafts: 0 once an SR has come
-    instances: int = 0  # other than SRs, when it was last read
-    draft: str = ""  # the UID of the last that this bridge wrote
-    storing: bool = False  # that draft is on its way
+    is_due: bool = True
+    seen: list[str] = field(default_factory=list)  # the marks of its files, when it last had the right draft
+    storing: str = ""  # the UID of a document that is on its way
 
 
 @dataclass
 class State:
-    """Where a restart goes on. Without it the feed is read from its start, which doubles nothing."""
+    """Where a restart goes on."""
 
-    position: int = 0  # in the feed
+    position: int | None = None  # in the feed; None for its end
     last: dict[str, Any] | None = None  # the last change that was read
+    not_before: str = ""  # a replaced database's changes before this date are not news
     arrivals: dict[str, int] = field(default_factory=dict)  # the instances whose study is not known yet
-    studies: dict[str, Study] = field(default_factory=dict)  # the oldest first
+    watched: dict[str, Study] = field(default_factory=dict)  # the oldest first
 
 
 def read_state(path: Path) -> State:
-    """The file may also hold a bare position."""
     try:
-        stored = json.loads(path.exists() and path.read_text().strip() or "0")
-        if isinstance(stored, int):
+        stored = json.loads(path.exists() and path.read_text().strip() or "null")
+        if isinstance(stored, int | None):  # a bare position
             return State(stored)
-        return State(**stored | {"studies": {name: Study(**study) for name, study in stored["studies"].items()}})
+        if "studies" in stored:  # of release 3, whose studies are found again in the feed
+            changes = [study["change"] - 1 for study in stored["studies"].values()]
+            return State(min([stored["position"], *changes]), arrivals=stored["arrivals"])
+        return State(**stored | {"watched": {uid: Study(**study) for uid, study in stored["watched"].items()}})
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"{path} is not a bridge's state; delete it, or choose another --state") from error
 
@@ -81,48 +86,56 @@ class Bridge:
     path: Path
     pref: str | None = None
     form: str = "sr"
-    allowed: Sequence[str] = ()
+    since: int | None = None
 
     def __post_init__(self) -> None:
-        self.state, self.saved = read_state(self.path), True
+        self.state = read_state(self.path)
+        if self.since is not None:
+            self.state = State(self.since, arrivals=self.state.arrivals, watched=self.state.watched)
         self.retries: dict[str, tuple[float, float]] = {}  # for what has failed: when to try again, and the last pause
-        self.round: deque[str] = deque()  # the studies still to be counted again
+        self.rounds: dict[int | None, list[str]] = {LATEST: [], None: []}  # the studies still to be looked at
         self.save()
 
     def step(self) -> bool:
         """Read a page of the feed, and draft what is stable. True if that was the feed's end."""
-        is_end = self.read_feed()
+        is_end, watched = self.read_feed(), self.state.watched
         for instance, change in list(self.state.arrivals.items()):
             self.attempt(self.place, instance, change)
-        studies = self.state.studies
-        self.round = self.round or deque(reversed(studies))
-        for name in [self.round.popleft() for _ in range(min(RECOUNTS, len(self.round)))]:
-            if name in studies and not studies[name].changed and studies[name].check_at is None:
-                self.attempt(self.recount, name, studies[name].change)
-        for name, study in list(studies.items()):
-            if study.changed or (study.check_at is not None and study.check_at <= time.time()):
-                self.attempt(self.visit, name, study.change)
-            elif len(studies) > WATCHED:
-                del studies[name]
-        if not self.saved:
+        for count, left in self.rounds.items():
+            left = left or list(islice(reversed(watched), count))
+            self.rounds[count] = left[RECOUNTS:]
+            for uid in left[:RECOUNTS]:
+                if uid in watched and not watched[uid].is_due:
+                    self.attempt(self.recount, uid, watched[uid].change)
+        for uid in [uid for uid, study in watched.items() if study.is_due]:
+            self.attempt(self.visit, uid, watched[uid].change)
+        if not self.is_saved:
             self.save()
         return is_end
 
     def save(self) -> None:
         write_text(self.path, json.dumps(self.state, default=vars))
-        self.saved = True
+        self.is_saved = True
 
     def read_feed(self) -> bool:
-        page = self.orthanc.get_changes({"since": self.state.position, "limit": 100})
-        if page["Last"] < self.state.position or self.is_another_feed():
-            log.warning("Orthanc's database has been replaced, so its feed is read from the start")
-            self.state, self.saved = State(), False
+        state = self.state
+        if state.position is None:
+            page = self.orthanc.get_changes({"last": ""})
+            state.position, state.last, self.is_saved = page["Last"], next(iter(page["Changes"]), None), False
+        page = self.orthanc.get_changes({"since": state.position, "limit": 100})
+        if page["Last"] < state.position and not state.last:  # a place beyond the end
+            state.position = None
+        elif page["Last"] < state.position or self.is_another_feed():
+            log.warning("Orthanc's database has been replaced, so its feed is read from the last change's date")
+            state.position, state.not_before, state.last = 0, (state.last or {})["Date"], None
             return False
         for change in page["Changes"]:
             # Not StableStudy: Orthanc never announces a study that was still arriving when it restarted.
-            if change["ChangeType"] == "NewInstance":
-                self.state.arrivals[change["ID"]] = change["Seq"]
-            self.state.position, self.state.last, self.saved = change["Seq"], change, False
+            if change["ChangeType"] == "NewInstance" and change["Date"] >= state.not_before:
+                state.arrivals[change["ID"]] = change["Seq"]
+            state.position, state.last, self.is_saved = change["Seq"], change, False
+        if page["Done"]:
+            state.not_before = ""  # as the clock may be set back
         return page["Done"]
 
     def is_another_feed(self) -> bool:
@@ -144,104 +157,124 @@ class Bridge:
             raise
         except Exception as error:
             pause = min(2 * pause, RETRY_SECONDS)
-            log.warning("change %d: %s; trying again in %d s", change, cause(error), pause)
+            if pause > 1 or cause(error) != "HTTP 404":  # a first 404 is a deletion as the study was read
+                log.warning("change %d: %s; trying again in %d s", change, cause(error), pause)
             self.retries[name] = time.monotonic() + pause, pause
         else:
             self.retries.pop(name, None)
 
     def place(self, instance: str) -> None:
-        """Mark a new instance's study."""
-        series = unless_deleted(self.orthanc.get_instances_id_series, instance)
-        change, studies, self.saved = self.state.arrivals.pop(instance), self.state.studies, False
-        if series and modality(series) != "SR":
-            study = studies[series["ParentStudy"]] = studies.pop(series["ParentStudy"], Study(change))
-            if not study.changed:
-                study.change, study.changed = change, True
-        elif series and series["ParentStudy"] in studies:
-            studies[series["ParentStudy"]].check_at = 0
+        """Make a new instance's study due, and the latest."""
+        watched, change = self.state.watched, self.state.arrivals[instance]
+        try:
+            uid = self.orthanc.get_instances_id_study(instance)["MainDicomTags"]["StudyInstanceUID"]
+        except httpx.HTTPStatusError as error:
+            if error.response.status_code != 404:
+                raise
+        else:
+            study = watched[uid] = watched.pop(uid, Study(change))
+            study.change, study.is_due = study.change if study.is_due else change, True
+        del self.state.arrivals[instance]
+        self.is_saved = False
 
-    def recount(self, name: str) -> None:
-        if count(self.series_of(name)) != self.state.studies[name].instances:
-            self.state.studies[name].changed, self.saved = True, False
+    def recount(self, uid: str) -> None:
+        study = self.state.watched[uid]
+        study.is_due = set(map(mark, self.instances(self.find(uid, "Study")))) != set(study.seen)
 
-    def visit(self, name: str) -> None:
-        study = self.state.studies[name]
-        self.finish_storing(name)
-        found = unless_deleted(self.orthanc.get_studies_id, name)
-        if found and not found["IsStable"]:
+    def visit(self, uid: str) -> None:
+        study = self.state.watched[uid]
+        self.finish_storing(study)
+        parts = self.find(uid, "Study")
+        if not all(self.orthanc.get_studies_id(part)["IsStable"] for part in parts):
             return
-        series, self.saved = self.series_of(name), False
-        reports = [pydicom.dcmread(io.BytesIO(file)) for file in self.files(series, {"SR"})]
-        uids = [draft.uid for draft in current(list(filter(None, map(sr.lineage, reports))))]
-        has_waited, study.check_at = bool(study.check_at), None
-        if len(uids) > 1 and (has_waited or study.draft == max(uids)):
-            study.changed = True
-        elif len(uids) > 1 and not study.changed:  # if two bridges both mended this now, there would be two again
-            study.check_at = time.time() + RETRY_SECONDS
-        if study.changed:
-            try:
-                document = self.draft(series, reports)
-            except UserError as error:  # whose text never quotes a header
-                say, stale = (log.warning, "; its earlier draft is still current") if uids else (log.info, "")
-                say("change %d: left alone: %s%s", study.change, error, stale)
-            else:
-                is_there = document.uid in {report.SOPInstanceUID for report in reports}
-                outcome = "the study has its draft already" if is_there else self.store(name, document)
-                log.info("change %d: %s", study.change, outcome)
-            study.changed, study.instances, self.saved = False, count(series), False
-        if not RADIOGRAPHY & set(map(modality, series)):
-            del self.state.studies[name]
+        instances = self.instances(parts)
+        series = {one["ID"]: one["MainDicomTags"] for part in parts for one in self.orthanc.get_studies_id_series(part)}
 
-    def draft(self, series: Sequence[Any], reports: Sequence[pydicom.Dataset]) -> Document:
-        if not (images := self.files(series, RADIOGRAPHY)):
-            raise UserError("the study has no radiograph" if series else "the study was deleted")
-        notes = [file for file in self.files(series, {"KO"}) if peek_header(file).withdraws]
-        document = self.reporter.document(images + notes, self.pref, format=self.form, earlier=reports)
-        if doubts := set(document.report.warning_codes) - HARMLESS - set(self.allowed):
-            raise UserError(", ".join(sorted(doubts)))
-        return document
+        def of(modalities: set[str]) -> list[Any]:
+            return [one for one in instances if series[one["ParentSeries"]].get("Modality") in modalities]
 
-    def store(self, name: str, document: Document) -> str:
+        seen, files, members = set(study.seen), set(map(mark, instances)), of(RADIOGRAPHY | NOTES)
+        if not of(RADIOGRAPHY) and not any(tags.get("Manufacturer") == ALGORITHM for tags in series.values()):
+            reason = "the study has no radiograph" if parts else "the study was deleted"
+            log.info("change %d: left alone: %s", study.change, reason)
+            del self.state.watched[uid]
+        elif files != seen:
+            reports = [peek_header(self.orthanc.get_instances_id_file(one["ID"])) for one in of({"SR", "DOC"})]
+            has_changed = not (seen and files >= seen >= set(map(mark, members)))  # other than by a new report
+            earlier = [report.dataset for report in reports]
+            drafts = [draft.content for draft in current(list(filter(None, map(sr.lineage, earlier))))]
+            if any(map(is_verified, reports)):
+                log.info("change %d: left alone: the study has a verified report", study.change)
+            elif has_changed or len(drafts) > 1:
+                if not has_changed and random.random() > MENDING:
+                    return
+                remotes = [self.remote(one["ID"]) for one in members]
+                patients = {image.PatientID for image in images_among([one.header for one in remotes]).values()}
+                if strays := [draft for draft in drafts if patients and draft.PatientID not in patients]:
+                    earlier = strays + earlier  # the first one's patient gets the withdrawal
+                    files |= self.draft(study, [], earlier)
+                files |= self.draft(study, remotes, earlier)
+        study.seen, study.is_due, self.is_saved = sorted(files), False, False
+
+    def draft(self, study: Study, members: list[Remote], earlier: list[Any]) -> set[str]:
+        """Store the study's document unless it is among `earlier`, which it then joins. Gives the new file's mark."""
+        try:
+            document = self.reporter.document(members, self.pref, format=self.form, earlier=earlier)
+        except UserError as error:  # whose text never quotes a header
+            log.info("change %d: left alone: %s", study.change, error)
+            return set()
+        report = document.report
+        kind = f"withdrawal ({report.warnings[0]})" if WITHDRAWN in report.warning_codes else "draft"
+        if document.uid in {text(one, "SOPInstanceUID") for one in earlier}:
+            log.info("change %d: the study has its %s already", study.change, kind)
+            return set()
         document.content.save_as(file := io.BytesIO(), enforce_file_format=True)
-        self.state.studies[name].draft, self.state.studies[name].storing = document.uid, True
+        study.storing = document.uid
         self.save()
-        if self.orthanc.post_instances(file.getvalue())["Status"] not in ("Success", "AlreadyStored"):
+        stored = self.orthanc.post_instances(file.getvalue())
+        if stored["Status"] not in ("Success", "AlreadyStored"):
             raise NotStored
-        return "the study was deleted" if self.finish_storing(name) else "stored a draft"
+        self.finish_storing(study)
+        marks = {mark(self.orthanc.get_instances_id(stored["ID"]))}
+        log.info("change %d: stored a %s", study.change, kind)
+        earlier.append(document.content)
+        return marks
 
-    def finish_storing(self, name: str) -> bool:
-        """Take the draft back if its study was deleted meanwhile, which the draft has brought back. True if so."""
-        study = self.state.studies[name]
-        is_orphan = study.storing and set(map(modality, self.series_of(name))) == {"SR"}
-        for instance in self.orthanc.get_studies_id_instances(name) if is_orphan else []:
-            if instance["MainDicomTags"]["SOPInstanceUID"] == study.draft:
-                self.orthanc.delete_instances_id(instance["ID"])
-        study.storing = False
-        return is_orphan
+    def finish_storing(self, study: Study) -> None:
+        """Take a document back if its study was deleted meanwhile, which the document has brought back."""
+        for instance in self.find(study.storing, "Instance") if study.storing else ():
+            if len(self.orthanc.get_instances_id_study(instance)["Series"]) == 1:
+                self.orthanc.delete_instances_id(instance)
+        study.storing = ""
 
-    def series_of(self, name: str) -> list[Any]:
-        return unless_deleted(self.orthanc.get_studies_id_series, name) or []
+    def find(self, uid: str, level: str) -> list[str]:
+        found = self.orthanc.post(f"{self.orthanc.url}/tools/lookup", content=uid).json()
+        return [one["ID"] for one in found if one["Type"] == level]
 
-    def files(self, series: Sequence[Any], modalities: set[str]) -> list[bytes]:
-        instances = [instance for one in series if modality(one) in modalities for instance in one["Instances"]]
-        return [self.orthanc.get_instances_id_file(instance) for instance in instances]
+    def instances(self, parts: Sequence[str]) -> list[Any]:
+        return [instance for part in parts for instance in self.orthanc.get_studies_id_instances(part)]
 
-
-def modality(series: Any) -> str:
-    return series["MainDicomTags"].get("Modality", "")
-
-
-def count(series: Sequence[Any]) -> int:
-    return sum(len(one["Instances"]) for one in series if modality(one) != "SR")
+    def remote(self, instance: str) -> Remote:
+        tags = self.orthanc.get_instances_id_tags(instance, {"short": ""})
+        return Remote(peek_header(as_dataset(tags)), partial(self.orthanc.get_instances_id_file, instance))
 
 
-def unless_deleted(get: Callable[[str], Any], resource: str) -> Any:
-    try:
-        return get(resource)
-    except httpx.HTTPStatusError as error:
-        if error.response.status_code != 404:
-            raise
-    return None
+def as_dataset(tags: dict[str, Any]) -> Dataset:
+    """Orthanc gives each value as text, which is all that a Header reads."""
+    dataset = Dataset()
+    for tag, value in tags.items():
+        form = ("SQ", list(map(as_dataset, value))) if isinstance(value, list) else ("UT", value)
+        dataset.add_new(int(tag.replace(",", ""), 16), *form)
+    return dataset
+
+
+def mark(instance: Any) -> str:
+    """Unlike its ID, this changes when an instance is overwritten."""
+    return instance["FileUuid"][:8]
+
+
+def is_verified(report: Header) -> bool:
+    return report.VerificationFlag == "VERIFIED" and "Dose" not in UID(report.SOPClassUID).name
 
 
 def cause(error: Exception) -> str:
@@ -252,8 +285,9 @@ def cause(error: Exception) -> str:
 
 def connect(url: str, **options: Any) -> Orthanc:
     login = os.environ.get("ORTHANC_USER"), os.environ.get("ORTHANC_PASSWORD")
-    hooks = {"response": [httpx.Response.raise_for_status]}  # pyorthanc's own error has no status
-    return Orthanc(url.rstrip("/"), *login, timeout=60, event_hooks=hooks, trust_env=False, **options)  # no proxy
+    options["event_hooks"] = {"response": [httpx.Response.raise_for_status]}  # pyorthanc's own error has no status
+    options["headers"] = {"Accept-Encoding": "identity"}  # or Orthanc would gzip each image
+    return Orthanc(url.rstrip("/"), *login, timeout=60, trust_env=False, **options)  # no proxy
 
 
 @click.command(cls=Command)
@@ -261,18 +295,23 @@ def connect(url: str, **options: Any) -> Orthanc:
 @click.option("--model", type=PATH, help="The exported model.  [default: $MPO_MODEL, or model]")
 @click.option("--pref", help="Such as 0.5,0.5.  [default: equal weights]")
 @click.option("--format", "form", type=click.Choice(["sr", "tid1500"]), default="sr")
-@click.option("--allow", multiple=True, help="A warning's code that is no reason to leave a study alone.")
+@click.option("--strict", is_flag=True, help="Refuse a study whose input would draw a warning.")
+@click.option("--allow", multiple=True, metavar="CODE", help="Draft a study that this warning's code would refuse.")
 @click.option("--state", type=PATH, default="bridge.state", help="The file that keeps the place in the change feed.")
+@click.option("--since", type=click.IntRange(0), help="Begin after this change; 0 drafts the whole archive.")
 @device_option
 def main(
-    url: str, model: Path | None, pref: str | None, form: str, allow: tuple[str, ...], state: Path, device: str
+    url: str, model: Path | None, pref: str | None, form: str, state: Path, since: int | None, **options: Any
 ) -> None:
-    """Give each stable chest study in Orthanc one current draft. A login is in $ORTHANC_USER and $ORTHANC_PASSWORD."""
+    """Give each new chest study in Orthanc one current draft. A login is in $ORTHANC_USER and $ORTHANC_PASSWORD."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     log.setLevel(logging.INFO)  # only ours: httpx would log each study's address
-    reporter = Reporter(model, device=device)
+    reporter = Reporter(model, **options)
+    if SYNTHETIC in reporter.caveats and SYNTHETIC.code not in options["allow"]:
+        raise UserError(f"{SYNTHETIC}; for a trial on drawn studies, give --allow {SYNTHETIC.code}")
+    reporter.refused |= {FOREIGN.code} - set(options["allow"])  # so that a trial's model drafts no real patient
     parse_all([pref] if pref else [], reporter.objectives)  # a wrong preference fails now, and not on every study
-    bridge = Bridge(connect(url), reporter, state, pref, form, allow)
+    bridge = Bridge(connect(url), reporter, state, pref, form, since)
     for caveat in reporter.caveats:
         log.warning(caveat)
     last = ""

@@ -7,10 +7,24 @@ import pydicom
 from fake_dicom import dicom_bytes
 
 from rrg.bridge import connect
+from rrg.imaging.header import text
+
+
+def study_of(dataset):
+    return f"{dataset.StudyInstanceUID}-{dataset.PatientID}"
+
+
+def short_tags(dataset):
+    return {
+        f"{one.tag.group:04x},{one.tag.element:04x}": [*map(short_tags, one.value)]
+        if one.VR == "SQ"
+        else text(dataset, one.keyword)
+        for one in dataset[:0x7FE00000]
+    }
 
 
 class FakeOrthanc:
-    """A resource's id is its UID, and each instance is a series of its own."""
+    """A study's id is its UID and patient. Each instance is a series of its own, whose id is its UID and patient."""
 
     def __init__(self):
         self.client = connect("http://orthanc.invalid", transport=httpx.MockTransport(self.answer))
@@ -19,54 +33,64 @@ class FakeOrthanc:
         self.replace_database()
 
     def replace_database(self):
-        self.instances, self.changes, self.last = {}, [], 0
+        self.instances, self.files, self.changes, self.last = {}, {}, [], 0
 
     def store(self, *datasets):
         for dataset in datasets:
-            if dataset.SOPInstanceUID not in self.instances:
-                self.instances[dataset.SOPInstanceUID] = dataset
+            name = f"{dataset.SOPInstanceUID}-{dataset.PatientID}"
+            if name not in self.instances:
                 self.last, self.clock = self.last + 1, self.clock + 1
-                change = {"Seq": self.last, "ChangeType": "NewInstance", "ID": dataset.SOPInstanceUID}
+                self.instances[name], self.files[name] = dataset, f"{self.clock:08}"
+                change = {"Seq": self.last, "ChangeType": "NewInstance", "ID": name}
                 self.changes.append(change | {"Date": f"{self.clock:08}"})
 
     def delete(self, uid):
         """An instance or a study. As in Orthanc, its changes go with it, and none tells of that."""
-        self.instances = {own: one for own, one in self.instances.items() if uid not in (own, one.StudyInstanceUID)}
+        kept = self.instances.items()
+        self.instances = {own: one for own, one in kept if uid not in (own, one.SOPInstanceUID, one.StudyInstanceUID)}
         self.changes = [change for change in self.changes if change["ID"] in self.instances]
 
     def drafts(self, study):
         return [one for one in self.instances.values() if (one.Modality, one.StudyInstanceUID) == ("SR", study)]
 
-    def series(self, uid):
-        one = self.instances[uid]
-        tags = {"Modality": one.Modality, "SOPInstanceUID": uid}
-        return {"ID": uid, "ParentStudy": one.StudyInstanceUID, "Instances": [uid], "MainDicomTags": tags}
+    def members(self, study):
+        return [name for name, one in self.instances.items() if study_of(one) == study]
+
+    def resource(self, name):
+        """As an instance, a series and a study at once."""
+        one = self.instances[name]
+        tags = {keyword: one.get(keyword) for keyword in ("Modality", "Manufacturer", "StudyInstanceUID")}
+        ids = {"ID": name, "ParentSeries": name, "FileUuid": self.files[name], "Series": self.members(study_of(one))}
+        return ids | {"MainDicomTags": tags}
 
     def answer(self, request):
         if response := self.before(request):
             return response
         match request.method, *request.url.path.split("/")[1:]:
+            case "GET", "changes" if "last" in request.url.params:
+                body = {"Changes": self.changes[-1:], "Last": self.last}
             case "GET", "changes":
                 later = [change for change in self.changes if change["Seq"] > int(request.url.params["since"])]
                 page = later[: int(request.url.params["limit"])]
                 body = {"Changes": page, "Done": page == later, "Last": page[-1]["Seq"] if page else self.last}
+            case "POST", "tools", "lookup":
+                uid, stored = request.content.decode(), self.instances.items()
+                found = {name: "Instance" for name, one in stored if one.SOPInstanceUID == uid}
+                found |= {study_of(one): "Study" for _, one in stored if one.StudyInstanceUID == uid}
+                body = [{"ID": name, "Type": level} for name, level in found.items()]
             case "POST", "instances":
-                self.store(pydicom.dcmread(io.BytesIO(request.content)))
-                body = {"Status": "Success"}
-            case "DELETE", "instances", uid:
-                self.delete(uid)
+                self.store(dataset := pydicom.dcmread(io.BytesIO(request.content)))
+                body = {"Status": "Success", "ID": f"{dataset.SOPInstanceUID}-{dataset.PatientID}"}
+            case "DELETE", "instances", name:
+                self.delete(name)
                 body = {}
-            case "GET", "instances", uid, "file" if uid in self.instances:
-                return httpx.Response(
-                    200, content=dicom_bytes(self.instances[uid]), headers={"content-type": "application/dicom"}
-                )
-            case "GET", "instances", uid, "series" if uid in self.instances:
-                body = self.series(uid)
-            case "GET", "studies", study, *part if any(
-                one.StudyInstanceUID == study for one in self.instances.values()
-            ):
-                series = [self.series(uid) for uid, one in self.instances.items() if one.StudyInstanceUID == study]
-                body = series if part else {"IsStable": True}
+            case "GET", "instances", name, "file" if name in self.instances:
+                content = dicom_bytes(self.instances[name])
+                return httpx.Response(200, content=content, headers={"content-type": "application/dicom"})
+            case "GET", "instances", name, *part if name in self.instances:
+                body = short_tags(self.instances[name]) if part == ["tags"] else self.resource(name)
+            case "GET", "studies", study, *part if self.members(study):
+                body = list(map(self.resource, self.members(study))) if part else {"IsStable": True}
             case _:
                 return httpx.Response(404)
         return httpx.Response(200, json=body)

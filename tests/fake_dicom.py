@@ -76,6 +76,22 @@ def key_object(title, image):
     )
 
 
+def presentation_state(image, flip="N", rotation=0):
+    series, reference = Dataset(), Dataset()
+    reference.ReferencedSOPClassUID, reference.ReferencedSOPInstanceUID = image.SOPClassUID, image.SOPInstanceUID
+    series.SeriesInstanceUID, series.ReferencedImageSequence = image.SeriesInstanceUID, [reference]
+    return make_dicom(
+        phantom(8, 8),
+        SOPClassUID=uid.GrayscaleSoftcopyPresentationStateStorage,
+        Modality="PR",
+        StudyInstanceUID=image.StudyInstanceUID,
+        ReferencedSeriesSequence=[series],
+        ImageHorizontalFlip=flip,
+        ImageRotation=rotation,
+        **dict.fromkeys(["PixelData", "Rows", "Columns"]),
+    )
+
+
 def dicom_bytes(dataset):
     file = io.BytesIO()
     dataset.save_as(file)

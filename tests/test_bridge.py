@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pydicom
 import pytest
 from checkout import ROOT
-from dicom_tools import Archive, wait_for
-from fake_dicom import make_dicom, phantom
+from dicom_tools import Archive, validated_sr, wait_for
+from fake_dicom import dicom_bytes, key_object, make_dicom, phantom, presentation_state
 from PIL import Image
 from tiny import python
 
@@ -20,7 +20,7 @@ from rrg.bridge import Bridge, connect
 
 MODEL = ROOT / "tests/release/fixtures/exports/paper"  # of two views
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
-STORED, ALREADY = "stored a draft", "has its draft already"
+STORED, ALREADY, WITHDRAWN = "stored a draft", "has its draft already", "stored a withdrawal"
 
 pytestmark = pytest.mark.slow
 
@@ -30,12 +30,14 @@ class Site:
         self.archive, self.log = archive, archive.folder / "bridge.log"
 
     @contextmanager
-    def bridge(self, *options):
+    def bridge(self, *options, since_0=False):
         """It always ends by a kill."""
-        command = [sys.executable, ROOT / "examples/orthanc_bridge.py", "--url", self.archive.url, "--model", MODEL]
+        command = [sys.executable, "-m", "rrg", "bridge", "--url", self.archive.url, "--model", MODEL]
+        command += ["--allow", "synthetic-model", *(["--since", "0"] if since_0 else [])]
         with self.log.open("w") as log:
             process = subprocess.Popen([*command, *options], stderr=log, cwd=self.archive.folder, env=ENVIRONMENT)
         try:
+            self.wait("following")
             yield
         finally:
             process.kill()
@@ -91,10 +93,93 @@ def test_a_study_keeps_one_current_draft_through_a_resend_a_late_view_and_its_de
     assert site.log.read_text().count("change ") == 4  # none for its own SRs
 
 
+def test_the_demos_model_needs_leave_and_an_archives_old_studies_stay_as_they_are(site):
+    refused = python(f"-m rrg bridge --url {site.archive.url} --model {MODEL} --state {site.archive.folder}/state")
+    assert refused.returncode == 1 and "--allow synthetic-model" in refused.stderr.splitlines()[-1]
+    signed, dose = (Reporter(MODEL, device="cpu").document(image(f"2.25.10{number}")).content for number in (2, 3))
+    dose.SOPClassUID = pydicom.uid.XRayRadiationDoseSRStorage
+    for report in (signed, dose):
+        report.Manufacturer, report.VerificationFlag = "another", "VERIFIED"
+    site.archive.send(image("2.25.101"))
+    with site.bridge():
+        site.archive.send(image("2.25.102"), signed, image("2.25.103"), dose)
+        site.wait(STORED)
+        site.wait("has a verified report")
+    assert [len(site.drafts(f"2.25.10{number}")) for number in (1, 2, 3)] == [0, 1, 2]
+
+
+def test_a_draft_is_withdrawn_when_its_only_image_is_deleted_rejected_or_flipped(site, tmp_path):
+    images = [image(f"2.25.10{number}", SpecificCharacterSet="ISO_IR 144", PatientName="Иванов") for number in range(4)]
+    with site.bridge():
+        site.archive.send(*images)
+        site.wait(STORED, 4)
+        site.archive.send(presentation_state(images[3]))
+        site.wait(ALREADY)
+        site.delete(images[0].SOPInstanceUID)
+        site.archive.send(key_object("113039", images[1]), presentation_state(images[2], rotation=180))
+        site.wait(WITHDRAWN, 3)
+    for number, reason in enumerate(["has no image", "rejection note", "[orientation]"]):
+        draft, withdrawal = site.drafts(f"2.25.10{number}")
+        assert named(withdrawal.PredecessorDocumentsSequence) == {draft.SOPInstanceUID}
+        assert withdrawal.PatientName == "Иванов" and withdrawal.SeriesDescription.startswith("WITHDRAWN")
+        withdrawal.save_as(tmp_path / "withdrawal.dcm")
+        assert reason in str([item.get("TextValue") for item in withdrawal.ContentSequence])
+    assert len(site.drafts("2.25.103")) == 1
+
+
+@pytest.mark.parametrize("pause", [True, False], ids=["both are seen", "the old one is gone at once"])
+def test_a_corrected_patient_gives_one_chain_with_a_withdrawal_in_the_wrong_record(site, pause, tmp_path):
+    wrong = image("2.25.101", SOPInstanceUID="2.25.1", PatientID="wrong")
+    with site.bridge():
+        old = site.archive.client.post_instances(dicom_bytes(wrong))
+        site.wait(STORED)
+        site.archive.send(image("2.25.101", SOPInstanceUID="2.25.1", PatientID="right"))
+        site.wait(WITHDRAWN, pause)
+        site.archive.client.delete_instances_id(old["ID"])
+        site.wait(STORED, 2)
+    first, withdrawal, last = site.drafts("2.25.101")
+    assert [one.PatientID for one in (first, withdrawal, last)] == ["wrong", "wrong", "right"]
+    assert named(withdrawal.PredecessorDocumentsSequence) == {first.SOPInstanceUID}
+    assert named(last.PredecessorDocumentsSequence) == {withdrawal.SOPInstanceUID}
+    withdrawal.save_as(tmp_path / "withdrawal.dcm")
+    assert "different patients" in validated_sr(tmp_path / "withdrawal.dcm") or not pause
+
+
+def test_an_overwritten_image_and_a_deleted_draft_each_bring_a_new_draft(tmp_path):
+    changes = [{}, {"PatientBirthDate": "19500101"}, {"PatientSex": "F"}, {"IssuerOfPatientID": "B"}]
+    dataset = image("2.25.101")
+    with Archive(tmp_path, OverwriteInstances=True) as archive, (site := Site(archive)).bridge():
+        for count, change in enumerate([*changes, {"PixelData": phantom()[::-1].tobytes()}], start=1):
+            dataset.update(change)
+            archive.send(dataset)
+            site.wait(STORED, count)
+        archive.send(dataset)
+        site.wait(ALREADY)
+        site.delete(site.drafts("2.25.101")[-1].SOPInstanceUID)
+        site.wait(STORED, 6)
+        *_, before, last = drafts = site.drafts("2.25.101")
+    assert len(drafts) == 5 and named(last.PredecessorDocumentsSequence) == {before.SOPInstanceUID}
+    assert (last.PatientBirthDate, last.PatientSex, last.IssuerOfPatientID) == ("19500101", "F", "B")
+
+
+def test_of_many_images_only_the_chosen_are_fetched_and_none_is_gzipped(site):
+    images = [image("2.25.101", ContentTime=f"10{number:02}", PatientName="Müller") for number in range(30)]
+    images.append(image("2.25.101", ViewPosition="LL", PatientName="Müller"))
+    site.archive.send(*images)
+    client, responses, reporter = connect(site.archive.url), [], Reporter(MODEL, device="cpu")
+    client.event_hooks["response"].append(responses.append)
+    bridge = Bridge(client, reporter, site.archive.folder / "state", since=0)
+    wait_for(lambda: bridge.step() and site.drafts("2.25.101"))
+    files = [response for response in responses if response.url.path.endswith("/file")]
+    assert len(files) == 2 and not any("content-encoding" in response.headers for response in files)
+    (draft,) = site.drafts("2.25.101")
+    assert named(draft.CurrentRequestedProcedureEvidenceSequence) == {one.SOPInstanceUID for one in images[-2:]}
+    assert reporter.document(images, earlier=[draft]).uid == draft.SOPInstanceUID
+
+
 def test_nothing_is_lost_or_doubled_when_either_side_dies(site):
     state = site.archive.folder / "bridge.state"
     with site.bridge("--format", "tid1500"):
-        site.wait("following")
         site.archive.send(image("2.25.101"))
         site.archive.__exit__()  # before the study is stable, so that Orthanc will never announce it
         site.wait("waiting for Orthanc")
@@ -105,7 +190,7 @@ def test_nothing_is_lost_or_doubled_when_either_side_dies(site):
     with site.bridge("--format", "tid1500"):
         wait_for(lambda: site.drafts("2.25.102") and site.drafts("2.25.103"), site.log.read_text)
     state.unlink()  # as after a kill between storing a draft and noting it
-    with site.bridge("--format", "tid1500"):
+    with site.bridge("--format", "tid1500", since_0=True):
         site.wait(ALREADY, 3)
     assert [len(site.drafts(f"2.25.10{number}")) for number in (1, 2, 3)] == [1, 1, 1]
     assert site.drafts("2.25.101")[0].ContentTemplateSequence[0].TemplateIdentifier == "1500"
@@ -130,8 +215,9 @@ def test_other_modalities_and_doubtful_images_are_left_alone_without_an_identifi
 
 def test_a_study_that_is_deleted_just_before_its_draft_is_stored_stays_deleted(site, caplog):
     client = connect(site.archive.url)
-    client.event_hooks["request"] = [lambda request: request.method == "POST" and site.delete("2.25.101")]
-    bridge = Bridge(client, Reporter(MODEL, device="cpu"), site.archive.folder / "state")
+    hook = lambda request: (request.method, request.url.path) == ("POST", "/instances") and site.delete("2.25.101")  # noqa: E731
+    client.event_hooks["request"] = [hook]
+    bridge = Bridge(client, Reporter(MODEL, device="cpu"), site.archive.folder / "state", since=0)
     caplog.set_level("INFO", "bridge")
     site.archive.send(image("2.25.101"))
     wait_for(lambda: bridge.step() and "was deleted" in caplog.text, lambda: caplog.text)
@@ -165,8 +251,8 @@ def test_a_drawn_study_gets_its_draft(site, tmp_path):
         Image.fromarray(phantom()).save(tmp_path / f"{number}.png")
     paths = python(f"examples/drawn_study.py {tmp_path} {tmp_path}/study").stdout.split()
     views = [pydicom.dcmread(path) for path in paths]
-    site.archive.send(*views)
     with site.bridge():
+        site.archive.send(*views)
         site.wait(STORED)
     (draft,) = site.drafts(views[0].StudyInstanceUID)
     assert len(named(draft.CurrentRequestedProcedureEvidenceSequence)) == 2

@@ -21,4 +21,5 @@ TEXTS = {
     "findings": ("121070", "DCM", "Findings"),
     "impression": ("121073", "DCM", "Impression"),
 }
+SUSPECTED = ("415684004", "SCT", "Suspected")  # in FINDING's place, as many readers would overlook a modifier
 FINDING, PROBABILITY = ("121071", "DCM", "Finding"), ("122157", "DCM", "Probability")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rrg import __version__
 from rrg.documents import codes
-from rrg.documents.report import ALGORITHM, DRAFT, Lineage, Report, from_text, parameters, texts
+from rrg.documents.report import ALGORITHM, DRAFT, WITHDRAWN, Lineage, Report, from_text, headlines, parameters, texts
 from rrg.imaging.header import Header, iso_date
 
 if TYPE_CHECKING:
@@ -23,7 +23,9 @@ SYSTEMS = {
     "LN": "http://loinc.org",
     "v2-0074": "http://terminology.hl7.org/CodeSystem/v2-0074",
     "v2-0203": "http://terminology.hl7.org/CodeSystem/v2-0203",
+    "v3-ActPriority": "http://terminology.hl7.org/CodeSystem/v3-ActPriority",
 }
+LINKS = ("subject", "basedOn", "effectiveDateTime", "imagingStudy")
 REPLACES = "http://hl7.org/fhir/StructureDefinition/diagnosticReport-replaces"
 
 
@@ -41,12 +43,18 @@ def diagnostic_report(
 
 
 def build(
-    report: Report, headers: Sequence[Header], key: uuid.UUID, replaces: Sequence[Lineage] = (), name: str = ""
+    report: Report,
+    headers: Sequence[Header],
+    key: uuid.UUID,
+    replaces: Sequence[Lineage] = (),
+    mark: str = "",
+    name: str = "",
 ) -> dict[str, Any]:
     """`name` is for a study that has no DICOM header."""
     author = f"{ALGORITHM} {__version__}, model {report.model['id']}; {parameters(report)}"
     parts = [f"{part.upper()}: {text}" for part, text in texts(report).items() if part != "report"] or [report.report]
-    paragraphs = [DRAFT, *parts, *(f"Warning: {warning}" for warning in report.warnings), author]
+    before, after = headlines(report)
+    paragraphs = [*before, DRAFT, *parts, *after, *(f"Warning: {warning}" for warning in report.warnings), author]
     body = "".join(f"<p>{html.escape(paragraph)}</p>" for paragraph in paragraphs)
     plain = base64.b64encode("\n\n".join(paragraphs).encode()).decode()
     device = {
@@ -54,9 +62,11 @@ def build(
         "id": "model",
         "deviceName": [{"name": ALGORITHM, "type": "model-name"}],
         "version": [{"value": report.model["id"]}, {"type": {"text": "software"}, "value": __version__}],
-        "note": [{"text": parameters(report)}],
+        "note": [{"text": note} for note in (parameters(report), mark) if note],
     }
     linked = links(headers) if headers else {}
+    if is_withdrawal := WITHDRAWN in report.warning_codes:  # the images may be gone
+        linked = {field: replaces[0].content.get(field) for field in LINKS}
     if name:
         linked.setdefault("imagingStudy", [{"type": "ImagingStudy", "identifier": {"value": name}}])
     results = observations(report, linked.get("subject"))
@@ -65,16 +75,19 @@ def build(
         "id": uid(key),
         "text": {"status": "generated", "div": f'<div xmlns="http://www.w3.org/1999/xhtml">{body}</div>'},
         "contained": [device, *results],
-        "extension": [{"url": REPLACES, "valueReference": reference(old.uid)} for old in replaces],
+        "extension": [{"url": REPLACES, "valueReference": {"identifier": identifier(old.uid)}} for old in replaces],
         "identifier": [identifier(uid(key))],  # a server replaces the id of a resource that is posted
-        "status": "partial",  # "preliminary" would claim that someone has verified it
-        "category": [concept("RAD", "v2-0074", "Radiology")],
+        "status": "cancelled" if is_withdrawal else "partial",  # "preliminary" would claim that someone has verified it
+        "category": [
+            concept("RAD", "v2-0074", "Radiology"),
+            *[concept("UR", "v3-ActPriority", "urgent")] * bool(report.urgent),
+        ],
         "code": concept("18748-4", "LN", "Diagnostic imaging study"),
         **linked,
         "issued": datetime.now(UTC).isoformat(timespec="seconds"),
         "result": [{"reference": f"#{result['id']}"} for result in results],
         "conclusion": report.report,
-        "conclusionCode": [result["valueCodeableConcept"] for result in results if "valueCodeableConcept" in result],
+        "conclusionCode": [one["valueCodeableConcept"] for one in results if one["code"] == concept(*codes.FINDING)],
         "presentedForm": [{"contentType": "text/plain; charset=utf-8", "data": plain}],
     }
     return {key: value for key, value in resource.items() if value}  # FHIR forbids empty lists
@@ -86,8 +99,9 @@ def observations(report: Report, subject: dict[str, Any] | None) -> list[dict[st
         {"id": name, "code": concept(*codes.TEXTS[name]), "valueString": text} for name, text in texts(report).items()
     ]
     for name in report.stated:
-        finding: dict[str, Any] = {"id": name.lower().replace(" ", "-"), "code": concept(*codes.FINDING)}
-        finding["valueCodeableConcept"] = concept(*codes.OBSERVATIONS[name]) | {"text": name}
+        title, label = (codes.SUSPECTED, f"Possible {name}") if name in report.possible else (codes.FINDING, name)
+        finding: dict[str, Any] = {"id": name.lower().replace(" ", "-"), "code": concept(*title)}
+        finding["valueCodeableConcept"] = concept(*codes.OBSERVATIONS[name]) | {"text": label}
         if name in codes.SITES:
             finding["bodySite"] = concept(*codes.SITES[name])
         if report.findings and name in report.findings:
@@ -107,23 +121,28 @@ def identifier(own: str) -> dict[str, str]:
     return {"system": "urn:ietf:rfc:3986", "value": f"urn:uuid:{own}"}
 
 
-def reference(own: str) -> dict[str, Any]:
-    return {"reference": f"DiagnosticReport/{own}", "identifier": identifier(own)}
-
-
 def lineage(document: Any) -> Lineage | None:
-    """None for anything but a draft of ours on a DICOM study."""
+    """None for anything but a draft of ours on a DICOM study. It may have come back from a server, under another id."""
     match document:
         case {
             "id": own,
             "status": status,
-            "contained": [{"deviceName": [{"name": maker}]}, *_],
+            "contained": [{"deviceName": [{"name": maker}], "note": [_, *marks]}, *_],
             "imagingStudy": [{"identifier": {"system": "urn:dicom:uid", "value": study}}, *_],
         } if maker == ALGORITHM:
             named = [item["valueReference"] for item in document.get("extension", []) if item.get("url") == REPLACES]
-            replaces = [old["reference"].removeprefix("DiagnosticReport/") for old in named]
-            return Lineage(own, study.removeprefix("urn:oid:"), replaces, status != "partial")
+            issuer = document.get("subject", {}).get("identifier", {}).get("assigner", {}).get("display", "")
+            basis = {"mark": marks[0]["text"]} if marks else {"IssuerOfPatientID": issuer}
+            replaces = [uid_in([old.get("identifier", {})], old.get("reference", "")) for old in named]
+            own, signed = uid_in(document.get("identifier", []), own), status not in ("partial", "cancelled")
+            return Lineage(own, study.removeprefix("urn:oid:"), replaces, signed, basis, document)
     return None
+
+
+def uid_in(identifiers: Sequence[dict[str, str]], address: str) -> str:
+    """Release 2 wrote no identifiers."""
+    values = (one["value"] for one in identifiers if one.get("value", "").startswith("urn:uuid:"))
+    return next(values, address).removeprefix("urn:uuid:").removeprefix("DiagnosticReport/")
 
 
 def concept(code: str, scheme: str, display: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rrg.core.errors import UserError
 from rrg.core.observations import NO_FINDING, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.imaging.header import Header, check_patient
+from rrg.imaging.header import Header, check_patient, iso_date
 from rrg.imaging.images import silence_parsers
 from rrg.reading.rules import RuleLabeler
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 ALGORITHM = "mpo-rrg"
 DRAFT = "Draft written by an algorithm and not verified by a radiologist. Research software, not for diagnosis."
+WITHDRAWN = "withdrawn"  # the warning's code in a document that takes a draft back
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Report:
     possible: tuple[str, ...] = ()  # those of `stated` that are hedged
     undecided: tuple[str, ...] = ()  # those that the model could neither state nor deny
     urgent: tuple[str, ...] = ()  # those for which the study should be read first, whatever the preference
+    accession: str | None = None  # the DICOM study's accession number
 
 
 class Lineage(NamedTuple):
@@ -49,7 +51,8 @@ class Lineage(NamedTuple):
     study: str
     replaces: list[str]
     signed: bool  # someone has verified it, so it is theirs
-    series: str = ""  # of an SR
+    basis: dict[str, str]  # what it records of `chain.basis`
+    content: Any
 
 
 def from_text(
@@ -71,6 +74,19 @@ def from_text(
 def parameters(report: Report) -> str:
     weights = ",".join(f"{name}={weight:.4g}" for name, weight in report.preference.items())
     return f"preference {weights}; model hash {report.model['hash']}"
+
+
+def headlines(report: Report) -> tuple[list[str], list[str]]:
+    """The lines that stand before the text, and after it."""
+    urgent = [f"URGENT: read this study first, for {', '.join(report.urgent)}"] if report.urgent else []
+    return urgent, [f"UNDECIDED: {', '.join(report.undecided)}"] if report.undecided else []
+
+
+def patient(header: Header) -> dict[str, str]:
+    """What is not in a UID, as an SR holds it."""
+    sex, born = header.PatientSex.upper(), iso_date(header.PatientBirthDate).replace("-", "")
+    sex = sex if sex in ("M", "F", "O") else ""
+    return {"IssuerOfPatientID": header.IssuerOfPatientID, "PatientBirthDate": born, "PatientSex": sex}
 
 
 def texts(report: Report) -> dict[str, str]:

@@ -11,14 +11,25 @@ import numpy as np
 from highdicom import ContributingEquipment, sr
 from pydicom import Dataset
 from pydicom.sr.coding import Code
-from pydicom.uid import ComprehensiveSRStorage
 
 from rrg import __version__
 from rrg.core.errors import UserError
 from rrg.core.files import atomic
 from rrg.documents import codes
-from rrg.documents.report import ALGORITHM, DRAFT, Lineage, Report, derive, from_text, parameters, texts
-from rrg.imaging.header import NAMES, NAMES_IF_SET, Header, iso_date, items, number, referenced
+from rrg.documents.report import (
+    ALGORITHM,
+    DRAFT,
+    WITHDRAWN,
+    Lineage,
+    Report,
+    derive,
+    from_text,
+    headlines,
+    parameters,
+    patient,
+    texts,
+)
+from rrg.imaging.header import NAMES, NAMES_IF_SET, Header, iso_date, items, number, referenced, text
 
 SERIES_NUMBER = 9001  # after the images, in a viewer's list
 UTF_8 = "ISO_IR 192"
@@ -42,8 +53,16 @@ def structured_report(
 
 
 def build(
-    report: Report, headers: Sequence[Header], key: uuid.UUID, replaces: Sequence[Lineage] = (), tid1500: bool = False
+    report: Report,
+    headers: Sequence[Header],
+    key: uuid.UUID,
+    replaces: Sequence[Lineage] = (),
+    mark: str = "",
+    tid1500: bool = False,
 ) -> Dataset:
+    flag = "URGENT: " if report.urgent else ""
+    if WITHDRAWN in report.warning_codes:  # the images may be gone
+        flag, headers = "WITHDRAWN: ", [Header(replaces[0].content)]
     if not headers:
         raise UserError("a DICOM SR needs DICOM input, whose study it joins; use the FHIR or JSON output instead")
     own_set, report = character_set(report, headers[0])
@@ -54,14 +73,15 @@ def build(
             Code("109102", "DCM", "Processing Equipment"),
             manufacturer_model_name=long_string(report.model["id"]),
             software_versions=long_string(report.model["hash"]),
+            contribution_description=mark or None,
         )
         document = sr.ComprehensiveSR(
             evidence=images,
             content=measurement_report(report, images, key, headers[0]) if tid1500 else plain_report(report, images),
-            previous_versions=[predecessor(draft) for draft in replaces] or None,
+            previous_versions=[draft.content for draft in replaces] or None,
             series_instance_uid=uid(derive(key, "series")),
             series_number=SERIES_NUMBER,
-            series_description="AI draft report, unverified, not for diagnosis",
+            series_description=f"{flag}AI draft report, unverified, not for diagnosis",
             sop_instance_uid=uid(key),
             instance_number=1,
             manufacturer=ALGORITHM,
@@ -98,18 +118,17 @@ def uid(key: uuid.UUID) -> str:
 
 def lineage(document: object) -> Lineage | None:
     """None for anything but a draft of ours."""
-    if not isinstance(document, Dataset) or document.get("Manufacturer") != ALGORITHM:
+    if (
+        not isinstance(document, Dataset)
+        or document.get("Manufacturer") != ALGORITHM
+        or "ContentSequence" not in document
+    ):
         return None
     replaces = referenced(items(document, "PredecessorDocumentsSequence"))
     signed = document.get("VerificationFlag") != "UNVERIFIED"
-    return Lineage(document.SOPInstanceUID, document.StudyInstanceUID, replaces, signed, document.SeriesInstanceUID)
-
-
-def predecessor(draft: Lineage) -> Dataset:
-    old = Dataset()
-    old.StudyInstanceUID, old.SeriesInstanceUID = draft.study, draft.series
-    old.SOPInstanceUID, old.SOPClassUID = draft.uid, ComprehensiveSRStorage
-    return old
+    mark = "".join(text(one, "ContributionDescription") for one in items(document, "ContributingEquipmentSequence")[:1])
+    basis = {"mark": mark} if mark else patient(Header(document))
+    return Lineage(document.SOPInstanceUID, document.StudyInstanceUID, replaces, signed, basis, document)
 
 
 def evidence(header: Header) -> Dataset:
@@ -123,22 +142,22 @@ def evidence(header: Header) -> Dataset:
             setattr(image, keyword, value if value.isascii() else getattr(header.dataset, keyword))
     if "DeidentificationMethod" not in image and "PatientIdentityRemoved" in image:
         del image.PatientIdentityRemoved  # the standard allows "YES" only beside a method
-    for keyword in ("PatientBirthDate", "StudyDate"):
-        setattr(image, keyword, iso_date(getattr(header, keyword)).replace("-", ""))
-    time, sex = header.StudyTime.replace(":", ""), header.PatientSex.upper()
-    image.StudyTime = time if TIME.fullmatch(time) else ""
-    image.PatientSex = sex if sex in ("M", "F", "O") else ""
+    time, person = header.StudyTime.replace(":", ""), patient(header)
+    image.StudyDate, image.StudyTime = iso_date(header.StudyDate).replace("-", ""), time if TIME.fullmatch(time) else ""
+    image.PatientBirthDate, image.PatientSex = person["PatientBirthDate"], person["PatientSex"]
     return image
 
 
 def plain_report(report: Report, images: Sequence[Dataset]) -> Dataset:
     findings: list[Any] = []
     for name in report.stated:
-        finding: Any = sr.CodeContentItem(Code(*codes.FINDING), Code(*codes.OBSERVATIONS[name]), "CONTAINS")
+        title = codes.SUSPECTED if name in report.possible else codes.FINDING
+        finding: Any = sr.CodeContentItem(Code(*title), Code(*codes.OBSERVATIONS[name]), "CONTAINS")
         if children := [*chances(report, name, "HAS PROPERTIES"), *sites(name)]:
             finding.ContentSequence = children
         findings += [finding, *chances(report, name, "CONTAINS")]  # again, as OHIF shows no children of a code
     source = Code("121112", "DCM", "Source of Measurement")
+    images = [] if WITHDRAWN in report.warning_codes else images
     root: Any = sr.ContainerContentItem(Code("18748-4", "LN", "Diagnostic Imaging Report"), False)
     root.ContentSequence = [
         text_item(("111001", "DCM", "Algorithm Name"), ALGORITHM, "HAS OBS CONTEXT"),
@@ -162,7 +181,8 @@ def measurement_report(report: Report, images: Sequence[Dataset], key: uuid.UUID
         return sr.ImageRegion("POLYLINE", corners * size, source)
 
     def group(name: str, **content: Any) -> Any:
-        content["tracking_identifier"] = sr.TrackingIdentifier(uid(derive(key, name)), name)
+        label = f"Possible {name}" if name in report.possible else name
+        content["tracking_identifier"] = sr.TrackingIdentifier(uid(derive(key, name)), label)
         content["algorithm_id"] = sr.AlgorithmIdentification(ALGORITHM, report.model["id"], [parameters(report)])
         if report.regions and name in report.regions:
             region = outline(report.regions[name]["box"])
@@ -176,7 +196,9 @@ def measurement_report(report: Report, images: Sequence[Dataset], key: uuid.UUID
     for name in report.stated:
         code = Code(*codes.OBSERVATIONS[name])
         numbers = [sr.Measurement(one.name, one.value, one.unit) for one in chances(report, name, "CONTAINS")]
-        groups.append(group(name, finding_type=code, finding_sites=sites(name), measurements=numbers))
+        hedged = {"qualitative_evaluations": [sr.QualitativeEvaluation(Code(*codes.SUSPECTED), code)]}
+        named = hedged if name in report.possible else {"finding_type": code}
+        groups.append(group(name, finding_sites=sites(name), measurements=numbers, **named))
     model = report.model
     device = sr.DeviceObserverIdentifyingAttributes(uid(derive(model["hash"])), ALGORITHM, model_name=model["id"])
     observer = sr.ObserverContext(sr.CodedConcept("121007", "DCM", "Device"), device)
@@ -202,10 +224,11 @@ def sites(name: str) -> list[Any]:
 
 
 def narrative(report: Report) -> list[Dataset]:
+    before, after = headlines(report)
     return [
-        text_item(COMMENT, DRAFT),
-        *(text_item(codes.TEXTS[name], text) for name, text in texts(report).items()),
-        *(text_item(COMMENT, f"Warning: {warning}") for warning in report.warnings),
+        *(text_item(COMMENT, line) for line in (*before, DRAFT)),
+        *(text_item(codes.TEXTS[name], part) for name, part in texts(report).items()),
+        *(text_item(COMMENT, line) for line in (*after, *(f"Warning: {warning}" for warning in report.warnings))),
     ]
 
 

@@ -1,6 +1,7 @@
 """A Reporter on a checkpoint, under PyTorch, for work before any export."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,18 @@ class CheckpointReporter(Reporter):
     """Takes a run folder, a stage's folder or a checkpoint, and reports as its fullest export would."""
 
     def __init__(
-        self, run: str | os.PathLike[str], *, device: str = "auto", beam: int = 3, strict: bool = False
+        self,
+        run: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        beam: int | None = None,
+        strict: bool = False,
+        allow: str | Iterable[str] = (),
     ) -> None:
-        super().__init__(run, device=device, beam=beam, strict=strict)
+        super().__init__(run, device=device, beam=beam, strict=strict, allow=allow)
 
     def _load(self, model: Any, device: str, threads: int | None) -> tuple[Description, Any, str]:
         runner = TorchRunner(find_checkpoint(Path(model)), device)
         runner.model.bar_placeholders()
-        description = runner.description(self._beam)
+        description = runner.description(3)
         return description, runner, description.training["checkpoint_sha256"]

@@ -20,12 +20,8 @@ BAD_WINDOW = Notice(
 TOO_DEEP = Notice(
     "the values exceed the DICOM header's Bits Stored, so they are scaled by their own range", "bit-depth"
 )
-CONTRADICTION = Notice(
-    "the DICOM header contradicts itself on polarity; check that the bones come out white", "polarity"
-)
-REVERSED = Notice(
-    "the DICOM slope or look-up table reverses the polarity; check that the bones come out white", "polarity"
-)
+CONTRADICTION = Notice("the DICOM header contradicts itself on polarity, so the bones may come out black", "polarity")
+REVERSED = Notice("the DICOM slope or look-up table reverses the polarity, so the bones may come out black", "polarity")
 
 
 def to_grey(stored: np.ndarray, header: Dataset, equalize: bool) -> tuple[np.ndarray, list[Notice]]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pydicom import Dataset
 
 RADIOGRAPHY = {"CR", "DX", "DR", "RG"}
+NOTES = {"KO", "PR"}  # key objects and presentation states, which speak of a study's images
 UNSTATED = {"", "OT", "SC"}  # secondary captures
 OTHER_MODALITIES = {"CT", "MR", "US", "MG", "NM", "PT", "XA", "RF", "PX", "IO", "SR", "PR", "KO", "SEG", "DOC"}
 MODALITY_WORDS = {  # as people write them in a manifest; the first that matches counts
@@ -29,11 +30,7 @@ MODALITY_WORDS = {  # as people write them in a manifest; the first that matches
     "DX": r"\b(CR|DX|DR|RG|RX|C?XR|X ?RAYS?)\b|RADIOGRA|FILM|NTGEN|^$",
 }
 DX_FOR_PROCESSING, SECONDARY_CAPTURE = "1.2.840.10008.5.1.4.1.1.1.1.1", "1.2.840.10008.5.1.4.1.1.7"
-REJECTIONS = {
-    "113001",
-    "113037",
-    "113038",
-}  # a key object's titles: for quality, patient safety, the wrong worklist entry
+REJECTIONS = {"113001", "113037", "113038", "113039"}  # titles: quality, patient safety, wrong worklist entry, expiry
 ADULT_YEARS = 18
 UNITS_IN_A_YEAR = {"D": 365.25, "W": 52.18, "M": 12, "Y": 1, "": 1}
 REASONS = (
@@ -45,6 +42,7 @@ REASONS = (
 CLOCKS = ("Acquisition", "Content", "Series", "InstanceCreation")  # each has a Date and a Time; the nearest comes first
 NAMES = ("PatientID", "PatientName", "AccessionNumber", "StudyID", "ReferringPhysicianName")
 NAMES_IF_SET = ("IssuerOfPatientID", "StudyDescription", "PatientIdentityRemoved", "DeidentificationMethod")
+INHERITED = (*NAMES, *NAMES_IF_SET, "PatientBirthDate", "PatientSex", "StudyDate", "StudyTime")  # by a document
 
 FRONTAL = re.compile(r"\b(PA|AP|FRONTAL|POSTERO ?ANTERIOR|ANTERO ?POSTERIOR)\b")
 LATERAL = re.compile(r"\b(LL|RL|[LR]?LAT|LATERALE?|SEITLICH|PROFIL|PERFIL)\b")
@@ -102,14 +100,16 @@ class Header:
         self.is_lateral = self.projection == Projection.LATERAL
         self.refusal = refusal(self)
         self.misfits = misfits(self)
-        self.names = "".join(getattr(self, keyword) for keyword in NAMES + NAMES_IF_SET)  # which a document inherits
+        self.names = "".join(getattr(self, keyword) for keyword in NAMES + NAMES_IF_SET)
         self.is_garbled = is_garbled(self)
         self.doubts = [*self.misfits, *doubts(self)]
         self.unfitness = 2 if self.refusal else int(bool(self.misfits))
         self.generation = generation(self)
         self.acquired = acquired(self)
         titles = {text(title, "CodeValue") for title in items(dataset, "ConceptNameCodeSequence")}
-        self.withdraws = referenced([dataset]) if dataset and titles & REJECTIONS else []  # by a rejection note
+        self.withdraws = referenced([dataset]) if titles & REJECTIONS else []  # by a rejection note
+        self.turns = self.ImageHorizontalFlip.upper() == "Y" or number(dataset, "ImageRotation") % 360 != 0
+        self.is_note = bool(self.withdraws) or self.modality in NOTES or (self.turns and not self.Rows)
         self.reason = reason(dataset)
         patient = [self.PatientID, self.PatientName, self.AccessionNumber]  # a corrected patient keeps the UIDs
         self.identity = [self.SOPInstanceUID, self.StudyInstanceUID, *patient] if self.SOPInstanceUID else []
@@ -139,10 +139,10 @@ def items(dataset: Dataset | None, keyword: str) -> list[Dataset]:
         raise UserError(f"the DICOM attribute {keyword} is malformed; export the file again") from None
 
 
-def referenced(datasets: Sequence[Dataset]) -> list[str]:
+def referenced(datasets: Sequence[Dataset | None]) -> list[str]:
     """The instances that they refer to, at any depth."""
     try:
-        elements = (element for dataset in datasets for element in dataset.iterall())
+        elements = (element for dataset in datasets if dataset for element in dataset.iterall())
         return [str(element.value) for element in elements if element.keyword == "ReferencedSOPInstanceUID"]
     except Exception:
         raise UserError("a reference in the DICOM object is malformed; export the file again") from None
@@ -226,7 +226,7 @@ def refusal(header: Header) -> str:
 
 
 def misfits(header: Header) -> list[Notice]:
-    """Signs that the image is no plain radiograph of a patient's chest."""
+    """Signs that the image is no plain frontal or lateral radiograph of a patient's chest."""
     found, kind = [], words(header.ImageType, header.SeriesDescription)
     if names_another_part(header):
         found.append(Notice("the DICOM header names a body part other than the chest", "other-body-part"))
@@ -237,6 +237,8 @@ def misfits(header: Header) -> list[Notice]:
     quality_control = {header.QualityControlImage, header.QualityControlSubject} & {"YES", "BOTH"}
     if quality_control or TEST_OBJECT.search(words(header.StudyDescription, header.SeriesDescription)):
         found.append(Notice("the DICOM header marks a phantom or another quality control image", "phantom"))
+    if OTHER_VIEW.search(words(header.view, header.ViewPosition, header.ViewCodeSequence, header.SeriesDescription)):
+        found.append(Notice("the view is neither a plain frontal nor a lateral one", "unusual-view"))
     return found
 
 
@@ -245,10 +247,8 @@ def doubts(header: Header) -> list[Notice]:
     found, origin = [], "the manifest" if header.dataset is None else "the DICOM header"
     if header.modality in UNSTATED:
         found.append(Notice(f"{origin} does not say that the image is a radiograph", "unstated-modality"))
-    if OTHER_VIEW.search(words(header.view, header.ViewPosition, header.ViewCodeSequence, header.SeriesDescription)):
-        found.append(Notice(f"{origin} names a view that is neither a plain frontal nor a lateral", "unusual-view"))
     if fault := misorientation(header):
-        found.append(Notice(f"the DICOM header says that the image is {fault}; it was read as it is", "orientation"))
+        found.append(Notice(f"the DICOM header says that the image is {fault}, so sides may be wrong", "orientation"))
     if age(header) < ADULT_YEARS:
         found.append(Notice("the DICOM header gives the age of a child, and the model expects an adult", "child"))
     if header.is_garbled:

@@ -1,16 +1,21 @@
 """The choice among a study's images, in the order and number that the model takes: frontal, then lateral."""
 
+from __future__ import annotations
+
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeAlias
 
 import numpy as np
 
 from rrg.core.errors import UserError
 from rrg.core.preprocessing import Preprocessing
-from rrg.imaging.header import Header, Notice, Projection, check_patient
+from rrg.imaging.header import Header, Notice, Projection, check_patient, referenced
 from rrg.imaging.images import Box, Source, digest, peek_header, read_pixels
+
+TURNED = Notice("a presentation state flips or turns the image, so sides may be wrong", "orientation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,64 +28,68 @@ class Listed:
 
 
 @dataclass(frozen=True)
+class Remote:
+    """An archive's object, which is fetched only if it is chosen."""
+
+    header: Header
+    fetch: Callable[[], bytes]
+
+
+Member: TypeAlias = Source | Listed | Remote  # of a study
+
+
+@dataclass(frozen=True)
 class Views:
     pixels: np.ndarray  # uint8 [views, size, size]
     warnings: tuple[Notice, ...]
     headers: tuple[Header, ...]  # of the DICOM sources, in the order of `pixels`
     order: tuple[int, ...]  # indices into the sources, each once
     frame: Box  # the part of the first image that its pixels show
+    choice: Choice
     indication: str | None = None  # what the Reporter gives the model beside them
 
 
 class Choice:
-    """Which of a study's images to read, by their headers alone.
+    """Which of a study's images to read, by their headers alone."""
 
-    Of a `whole` study, of listed files, or of too many with one Study Instance UID, those are the best. Otherwise all.
-    """
-
-    def __init__(self, sources: Sequence[Source | Listed], views: int, whole: bool = False) -> None:
-        if len(sources) == 0:
-            raise UserError("no image was given")
-        self.sources = [source.path if isinstance(source, Listed) else source for source in sources]
+    def __init__(self, sources: Sequence[Member], views: int, whole: bool = False) -> None:
         headers = [describe(source) for source in sources]
-        one_study = len({header.StudyInstanceUID for header in headers}) == 1 and headers[0].StudyInstanceUID
-        chooses = whole or isinstance(sources[0], Listed) or any(header.withdraws for header in headers)
-        if chooses or (len(sources) > views and one_study):
-            self.order, self.warnings = choose(headers, views)
-        elif len(sources) <= views:
-            self.order = sorted(range(len(sources)), key=lambda index: headers[index].projection)
-            self.warnings = check_study(headers, self.order, views)
-        else:
-            raise UserError(
-                f"{len(sources)} images were given, but the model takes {views} per study; "
-                "for batch mode, pass a folder or a manifest to infer.py"
-            )
-        self.views, self.headers = views, [headers[index] for index in self.order]
+        self.order, self.warnings = choose(headers, views, whole or any(isinstance(one, Listed) for one in sources))
+        self.views, self.is_alone = views, len(sources) == 1
+        self.images: list[tuple[Source, Header]] = []
+        for source, header in ((sources[index], headers[index]) for index in self.order):
+            if isinstance(source, Remote):
+                header = peek_header(source := source.fetch())
+            self.images.append((source.path if isinstance(source, Listed) else source, header))
+        self.headers = tuple(header for _, header in self.images if header.dataset is not None)
+        # Only a UID shows that two drafts are on one study: two patients' images may both be called frontal.png.
+        self.study = self.headers[0].StudyInstanceUID if self.headers else ""
 
-    def marks(self) -> list[object]:
-        """What tells the chosen images from any others."""
-        pairs = zip(self.order, self.headers, strict=True)
-        return [header.identity or digest(self.sources[index]) for index, header in pairs]
+    def marks(self, name: str) -> list[object]:
+        """What tells the chosen images from any others. Two studies may hold one plain picture, so `name` counts."""
+        marks: list[object] = [header.identity or digest(source) for source, header in self.images]
+        return marks if self.images[0][1].identity else [*marks, name]
 
     def read(self, preprocessing: Preprocessing) -> Views:
         images, warnings = [], []
-        for index, header in zip(self.order, self.headers, strict=True):
-            which = f"image {index + 1}: " if len(self.sources) > 1 else ""
+        for index, (source, header) in zip(self.order, self.images, strict=True):
+            which = "" if self.is_alone else f"image {index + 1}: "
             try:
-                images.append(read_pixels(self.sources[index], header, preprocessing))
+                images.append(read_pixels(source, header, preprocessing))
             except UserError as error:
                 raise UserError(f"{which}{error}") from None
             warnings += [Notice(which + warning, warning.code) for warning in images[-1].warnings]
         pixels = np.stack([images[slot % len(images)].pixels for slot in range(self.views)])
-        headers = tuple(header for header in self.headers if header.dataset is not None)
-        return Views(pixels, (*warnings, *self.warnings), headers, tuple(self.order), images[0].frame)
+        return Views(pixels, (*warnings, *self.warnings), self.headers, tuple(self.order), images[0].frame, self)
 
 
-def read_views(sources: Sequence[Source | Listed], views: int, preprocessing: Preprocessing) -> Views:
+def read_views(sources: Sequence[Member], views: int, preprocessing: Preprocessing) -> Views:
     return Choice(sources, views).read(preprocessing)
 
 
-def describe(source: Source | Listed) -> Header:
+def describe(source: Member) -> Header:
+    if isinstance(source, Remote):
+        return source.header
     return peek_header(source.path, source.view, source.modality) if isinstance(source, Listed) else peek_header(source)
 
 
@@ -104,14 +113,41 @@ def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
     return tuple(images[index][0] for index in ranked([row_header(view) for _, view in images]))
 
 
-def choose(headers: Sequence[Header], views: int) -> tuple[list[int], list[Notice]]:
-    """The indices to read, and the study's warnings. What a rejection note withdraws is no part of the study."""
+def images_among(headers: Sequence[Header]) -> dict[int, Header]:
+    """By their indices. Notes, and what they withdraw, are no part of a study."""
     withdrawn = {uid for header in headers for uid in header.withdraws if uid}
-    kept = {i: one for i, one in enumerate(headers) if not one.withdraws and one.SOPInstanceUID not in withdrawn}
+    return {i: one for i, one in enumerate(headers) if not one.is_note and one.SOPInstanceUID not in withdrawn}
+
+
+def common_study(headers: Sequence[Header]) -> str:
+    """The Study Instance UID, if they name just one."""
+    uids = {header.StudyInstanceUID for header in headers} - {""}
+    return uids.pop() if len(uids) == 1 else ""
+
+
+def choose(headers: Sequence[Header], views: int, whole: bool = True) -> tuple[list[int], list[Notice]]:
+    """The indices to read, and the study's warnings.
+
+    Of a `whole` study, or of too many images with one Study Instance UID, those are the best. Otherwise all.
+    """
+    kept, withdrawn = images_among(headers), any(header.withdraws for header in headers)
     if not kept:
-        raise UserError("a rejection note leaves the study no image")
-    order = best(list(kept.values()), views)
-    return [list(kept)[index] for index in order], check_study(list(kept.values()), order, views)
+        raise UserError("a rejection note leaves the study no image" if withdrawn else "the study has no image")
+    images = list(kept.values())
+    one_study = len({image.StudyInstanceUID for image in images}) == 1 and images[0].StudyInstanceUID
+    if whole or withdrawn or (len(images) > views and one_study):
+        order = best(images, views)
+    elif len(images) <= views:
+        order = sorted(range(len(images)), key=lambda index: images[index].projection)
+    else:
+        raise UserError(
+            f"{len(images)} images were given, but the model takes {views} per study; "
+            "for batch mode, pass a folder or a manifest to infer.py"
+        )
+    read = {images[index].SOPInstanceUID for index in order}
+    # A state that names no image may mean any.
+    is_turned = any(read.intersection(referenced([one.dataset]) or read) for one in headers if one.turns)
+    return [list(kept)[index] for index in order], [TURNED] * is_turned + check_study(images, order, views)
 
 
 def best(headers: Sequence[Header], views: int) -> list[int]:

@@ -1,5 +1,6 @@
 """A study's one current draft is that of its present images, under the model and preference last asked for."""
 
+import copy
 import json
 import random
 import uuid
@@ -12,8 +13,8 @@ import pydicom
 import pytest
 from checkout import ROOT
 from dicom_archive import FakeOrthanc
-from fake_dicom import key_object, make_dicom, phantom
-from tiny import succeed
+from fake_dicom import key_object, make_dicom, phantom, presentation_state
+from tiny import call
 
 import infer
 from rrg import Reporter, UserError
@@ -31,9 +32,14 @@ def reporter(model=MODELS[0]):
     return Reporter(model, device="cpu", beam=1)
 
 
-def image(number, study=STUDY):
+def image(number, study=STUDY, picture=PICTURE, **attributes):
     """The higher its number, the later it was taken."""
-    return make_dicom(PICTURE, StudyInstanceUID=study, SOPInstanceUID=f"{study}.{number}", ContentTime=f"10{number:02}")
+    uids = {"StudyInstanceUID": study, "SOPInstanceUID": f"{study}.{number}"}
+    return make_dicom(picture, ContentTime=f"10{number:02}", **uids, **attributes)
+
+
+def lineage(uid, replaces, signed=False):
+    return Lineage(str(uid), STUDY, list(map(str, replaces)), signed, {}, None)
 
 
 def named(draft, keyword):
@@ -60,7 +66,7 @@ def test_any_history_of_requests_races_and_lost_drafts_settles_on_the_last_reque
         key, replaces = settle("fhir", request, seen)
         assert answers.setdefault(fhir.uid(key), request) == request
         if fhir.uid(key) not in [draft.uid for draft in drafts]:
-            drafts.append(Lineage(fhir.uid(key), STUDY, [old.uid for old in replaces], False))
+            drafts.append(lineage(key, [old.uid for old in replaces]))
         return fhir.uid(key)
 
     for _ in range(40):
@@ -77,14 +83,14 @@ def test_any_history_of_requests_races_and_lost_drafts_settles_on_the_last_reque
 
 def test_two_drafts_that_name_each_other_get_a_current_one():
     a, b = uuid.UUID(int=1), uuid.UUID(int=2)
-    key, _ = settle("fhir", a, [Lineage(str(a), STUDY, [str(b)], False), Lineage(str(b), STUDY, [str(a)], False)])
+    key, _ = settle("fhir", a, [lineage(a, [b]), lineage(b, [a])])
     assert key not in (a, b)
 
 
 @pytest.mark.parametrize("signed_as", [1, 2], ids=["in place", "as a successor"])
 def test_a_signed_report_is_never_replaced_or_drafted_again(signed_as):
     a, b = uuid.UUID(int=1), uuid.UUID(int=3)
-    drafts = [Lineage(str(a), STUDY, [], signed_as == 1), Lineage("signed", STUDY, [str(a)], True)][:signed_as]
+    drafts = [lineage(a, [], signed_as == 1), lineage("signed", [a], True)][:signed_as]
     assert settle("fhir", a, drafts) == (a, []) and settle("fhir", b, drafts) == (b, [])
 
 
@@ -104,10 +110,9 @@ class Folder:
     def drafts(self, _):
         return [pydicom.dcmread(path) for path in self.out.iterdir()]
 
-    def run(self, model, pref):
-        succeed(
-            infer, f"{self.images} --model {model} --pref {pref} --beam 1 --device cpu --format sr --out {self.out}"
-        )
+    def run(self, model=MODELS[0], pref="1,0", status=0):
+        options = f"--model {model} --pref {pref} --beam 1 --device cpu --format sr --out {self.out}"
+        assert call(infer, f"{self.images} {options}").exit_code == status
 
 
 class Pilot(FakeOrthanc):
@@ -116,13 +121,14 @@ class Pilot(FakeOrthanc):
     def __init__(self, root):
         super().__init__()
         self.path, self.settings = root / "state", None
+        self.path.write_text("0")
 
     def bridge(self, model=MODELS[0], pref="1,0"):
-        return Bridge(self.client, reporter(model), self.path, pref, allowed=["two-frontal-views"])
+        return Bridge(self.client, reporter(model), self.path, pref)
 
-    def run(self, model=MODELS[0], pref="1,0"):
+    def run(self, model=MODELS[0], pref="1,0", status=None):
         if self.settings not in (None, (model, pref)):
-            self.path.unlink()
+            self.path.write_text("0")
         self.settings = model, pref
         steps(self.bridge(model, pref))
 
@@ -170,27 +176,87 @@ def test_two_batches_that_did_not_see_each_other_are_mended_by_the_next(tmp_path
 def pilot(tmp_path, monkeypatch, caplog):
     """Its `wait` moves the bridge's clock."""
     site, skipped = Pilot(tmp_path), []
-    clock = SimpleNamespace(time=lambda: 1 + sum(skipped), monotonic=lambda: sum(skipped))
+    clock = SimpleNamespace(monotonic=lambda: sum(skipped))
     monkeypatch.setattr("rrg.bridge.time", clock)
     site.wait = lambda: skipped.append(31)
     caplog.set_level("INFO", "bridge")
     return site
 
 
-def test_a_rejection_note_makes_the_other_images_draft_current(pilot, caplog):
+def is_withdrawn(drafts):
+    return the_current(drafts).SeriesDescription.startswith("WITHDRAWN")
+
+
+def test_a_rejection_note_makes_the_other_images_draft_current_and_the_last_withdraws_it(pilot):
     for dataset in (image(1), image(2), key_object("113001", image(2))):
         pilot.store(dataset)
         pilot.run()
     assert len(pilot.drafts(STUDY)) == 3 and subject(the_current(pilot.drafts(STUDY)))[0] == {f"{STUDY}.1"}
-    pilot.store(key_object("113037", image(1)))
+    pilot.store(key_object("113039", image(1)))
     pilot.run()
-    assert caplog.records[-1].levelname == "WARNING" and "earlier draft is still current" in caplog.text
+    assert len(pilot.drafts(STUDY)) == 4 and is_withdrawn(pilot.drafts(STUDY))
+
+
+@pytest.mark.parametrize("kind", [Folder, Pilot])
+@pytest.mark.parametrize(
+    "late",
+    [
+        key_object("113038", image(1)),
+        presentation_state(image(1), flip="Y"),
+        image(2, PatientID="another"),
+        image(2, PatientOrientation=["R", "F"]),
+        image(2, picture=PICTURE * 0),
+    ],
+    ids=["rejected", "flipped", "two patients", "mirrored retake", "blank retake"],
+)
+def test_a_study_that_comes_to_be_refused_has_its_draft_withdrawn_once_until_it_is_mended(kind, late, tmp_path):
+    site = kind(tmp_path)
+    site.store(image(1))
+    site.run()
+    site.store(late)
+    site.run(status=1)
+    site.run(pref="0,1", status=1)
+    assert len(site.drafts(STUDY)) == 2 and is_withdrawn(site.drafts(STUDY))
+    site.delete(late.SOPInstanceUID)
+    site.run()
+    assert len(site.drafts(STUDY)) == 3 and subject(the_current(site.drafts(STUDY)))[0] == {f"{STUDY}.1"}
+
+
+def test_an_image_that_is_rejected_and_sent_again_at_once_leaves_the_wrong_patient_a_withdrawal(pilot):
+    pilot.store(image(1))
+    pilot.run()
+    pilot.store(key_object("113038", image(1)), image(2, PatientID="right"))
+    pilot.run()
+    first, withdrawal, last = pilot.drafts(STUDY)
+    assert withdrawal.PatientID == first.PatientID and is_withdrawn([first, withdrawal])
+    assert the_current(pilot.drafts(STUDY)) == last and last.PatientID == "right"
+
+
+def test_a_deletion_is_noticed_in_the_oldest_of_many_studies(pilot, monkeypatch):
+    monkeypatch.setattr("rrg.bridge.LATEST", 1)
+    pilot.store(*(image(1, f"{STUDY}{number}") for number in range(10)))
+    pilot.run()
+    pilot.delete(f"{STUDY}0.1")
+    pilot.run()
+    assert [is_withdrawn(pilot.drafts(f"{STUDY}{number}")) for number in range(10)] == [True] + [False] * 9
+
+
+def test_the_state_of_release_3_keeps_its_studies_watched_and_its_waiting_ones(pilot):
+    pilot.store(image(1, "2.25.200"), image(1), reporter().document(image(1), "1,0").content, image(1, "2.25.300"))
+    study = {"change": 2, "changed": False, "check_at": None, "instances": 1, "draft": "", "storing": False}
+    studies = {"a": study, "b": study | {"change": 4, "changed": True}}
+    pilot.path.write_text(json.dumps({"position": 4, "last": pilot.changes[-1], "arrivals": {}, "studies": studies}))
+    pilot.run()
+    assert [len(pilot.drafts(uid)) for uid in ("2.25.200", STUDY, "2.25.300")] == [0, 1, 1]
+    pilot.delete(f"{STUDY}.1")
+    pilot.run()
+    assert is_withdrawn(pilot.drafts(STUDY))
 
 
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_study_that_is_deleted_as_it_is_drafted_stays_deleted(pilot, killed):
     def delete_and_kill(request):
-        if request.method == "POST":
+        if request.url.path == "/instances":
             pilot.delete(STUDY)
         elif killed and pilot.drafts(STUDY):
             pilot.before = lambda request: None
@@ -208,8 +274,8 @@ def test_a_study_that_is_deleted_as_it_is_drafted_stays_deleted(pilot, killed):
     "path, response, message",
     [
         ("/instances", httpx.Response(200, json={"Status": "FilteredOut"}), "did not store"),
-        (f"/instances/{STUDY}.1/series", httpx.Response(403), "HTTP 403"),
-        (f"/instances/{STUDY}.1/file", httpx.Response(500), "HTTP 500"),
+        (f"/instances/{STUDY}.1-PHANTOM-0001/study", httpx.Response(403), "HTTP 403"),
+        (f"/instances/{STUDY}.1-PHANTOM-0001/file", httpx.Response(500), "HTTP 500"),
     ],
 )
 def test_a_failure_holds_up_no_other_study_and_is_tried_again(pilot, caplog, path, response, message):
@@ -240,6 +306,29 @@ def test_a_replaced_database_is_read_from_its_start_however_far_its_feed_has_com
     assert [len(pilot.drafts(uid)) for uid in uids] == [1] * studies
 
 
+def test_a_restored_backup_is_not_drafted_but_what_comes_after_it_is(pilot):
+    pilot.store(image(1, "2.25.200"), image(2, "2.25.200"))
+    backup = copy.deepcopy((pilot.instances, pilot.changes, pilot.last))
+    pilot.path.unlink()
+    pilot.run()
+    pilot.store(image(1))
+    pilot.run()
+    pilot.instances, pilot.changes, pilot.last = backup
+    pilot.store(image(1, "2.25.300"))
+    pilot.run()
+    assert [len(pilot.drafts(uid)) for uid in ("2.25.200", "2.25.300")] == [0, 1]
+
+
+@pytest.mark.parametrize("since, drafted", [(None, [0, 0]), (0, [1, 1]), (1, [0, 1]), (99, [0, 0])])
+def test_a_new_bridge_starts_at_the_end_of_the_feed_unless_asked(pilot, since, drafted):
+    pilot.path.unlink()
+    pilot.store(image(1), image(1, "2.25.200"))
+    steps(Bridge(pilot.client, reporter(), pilot.path, since=since))
+    pilot.store(image(1, "2.25.300"))
+    pilot.run()
+    assert [len(pilot.drafts(uid)) for uid in (STUDY, "2.25.200", "2.25.300")] == [*drafted, 1]
+
+
 def test_a_bare_position_skips_the_older_studies_also_after_a_deletion(pilot):
     pilot.store(image(1), image(1, "2.25.200"))
     pilot.path.write_text("1\n")
@@ -247,18 +336,18 @@ def test_a_bare_position_skips_the_older_studies_also_after_a_deletion(pilot):
     assert len(pilot.drafts("2.25.200")) == 1
     pilot.delete("2.25.200")
     pilot.run()
-    assert not pilot.drafts(STUDY) and json.loads(pilot.path.read_text())["studies"] == {}
+    assert not pilot.drafts(STUDY) and json.loads(pilot.path.read_text())["watched"] == {}
     pilot.path.write_text("[]")
     with pytest.raises(UserError, match="not a bridge's state"):
         pilot.bridge()
 
 
 @pytest.mark.parametrize("survivors", [[0, 1], [1, 0], [0], [1]])
-def test_two_bridges_that_draft_at_once_leave_one_current_draft_and_then_rest(pilot, survivors):
-    bridges = [Bridge(pilot.client, reporter(model), Path(f"{pilot.path}{model.name}")) for model in MODELS]
+def test_two_bridges_that_draft_at_once_leave_one_current_draft_and_then_rest(pilot, survivors, monkeypatch):
+    bridges = [Bridge(pilot.client, reporter(model), Path(f"{pilot.path}{model.name}"), since=0) for model in MODELS]
 
     def race(request):
-        if request.method == "POST":
+        if request.url.path == "/instances":
             pilot.before = lambda request: None
             bridges[1].step()
 
@@ -266,7 +355,7 @@ def test_two_bridges_that_draft_at_once_leave_one_current_draft_and_then_rest(pi
     pilot.before = race
     bridges[0].step()
     assert len(pilot.drafts(STUDY)) == 2
-    for _ in range(3):
+    monkeypatch.setattr("rrg.bridge.random", random.Random(0))
+    for _ in range(20):
         steps(*(bridges[index] for index in survivors))
-        pilot.wait()
     assert len(pilot.drafts(STUDY)) == 3 and the_current(pilot.drafts(STUDY))

@@ -1,6 +1,8 @@
 """From a study to an SR or a FHIR resource, through Reporter and infer.py, once and again."""
 
+import base64
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pydicom
 import pytest
 from checkout import ROOT
 from dicom_tools import judged_in_node, validated_sr
-from fake_dicom import dicom_bytes, make_dicom, phantom
+from fake_dicom import dicom_bytes, key_object, make_dicom, phantom
 from fhir.resources.R4B.diagnosticreport import DiagnosticReport
 from PIL import Image
 from pydicom import Dataset
@@ -19,9 +21,10 @@ from tiny import call, refusal, succeed
 
 import infer
 from rrg import Reporter, UserError
-from rrg.core.observations import NO_FINDING, OBSERVATIONS
+from rrg.core.observations import LIKELY, NO_FINDING, OBSERVATIONS, POSSIBLE, UNDECIDED
 from rrg.core.search import Hypothesis
 from rrg.core.vocabulary import SEPARATOR, Vocabulary
+from rrg.documents.chain import Shelf
 from rrg.documents.codes import OBSERVATIONS as OBSERVATION_CODES
 from rrg.documents.report import DRAFT
 from rrg.documents.sr import write_sr
@@ -29,7 +32,19 @@ from rrg.runtime import exported as exports
 from rrg.runtime.runner import Reading, Runner
 
 MODEL = ROOT / "tests/release/fixtures/exports/paper"
-WORDS = (".", SEPARATOR, "<unk>", "cough", "effusion", "fever", "large", "no", "pneumothorax", "cardiomegaly")
+WORDS = (
+    ".",
+    SEPARATOR,
+    "<unk>",
+    "cough",
+    "effusion",
+    "fever",
+    "large",
+    "no",
+    "pneumothorax",
+    "cardiomegaly",
+    "possible",
+)
 SAID = Vocabulary(WORDS).known(f"large effusion . no pneumothorax . {SEPARATOR} cardiomegaly .".split())
 PARTS = {"findings": "Large effusion. No pneumothorax.", "impression": "Cardiomegaly."}
 TEXT = " ".join(PARTS.values())
@@ -50,13 +65,25 @@ def given(monkeypatch):
 
     monkeypatch.setenv("MPO_MODEL", str(MODEL))
     monkeypatch.setattr(exports, "read_description", lambda _: description)
-    monkeypatch.setattr(infer, "read_description", lambda _: description)
     monkeypatch.setattr(Runner, "read", read)
     return seen
 
 
-def view(number, position="PA", **attributes):
-    return make_dicom(phantom(), SOPInstanceUID=f"2.25.{number}", ViewPosition=position, **attributes)
+@pytest.fixture
+def unsure(given, monkeypatch):
+    """It states an effusion, hedges an urgent pneumothorax, and leaves the heart undecided."""
+    description = replace(exports.read_description(MODEL), urgent={"Pneumothorax": 0.125, "Cardiomegaly": 0.3})
+    said = Vocabulary(WORDS).known(f"large effusion . {SEPARATOR} possible pneumothorax .".split())
+    calls = np.array([[UNDECIDED, POSSIBLE, LIKELY]])
+    reading = Reading([Hypothesis(tuple(said), -1.0, True)], tuple(CHANCES.values()), calls=calls)
+    monkeypatch.setattr(exports, "read_description", lambda _: description)
+    monkeypatch.setattr(Runner, "read", lambda *_: [reading])
+
+
+def view(number, position="PA", picture=None, **attributes):
+    return make_dicom(
+        phantom() if picture is None else picture, SOPInstanceUID=f"2.25.{number}", ViewPosition=position, **attributes
+    )
 
 
 def records(result):
@@ -65,7 +92,7 @@ def records(result):
 
 def predecessors(content):
     if isinstance(content, dict):
-        return {item["valueReference"]["reference"].split("/")[1] for item in content.get("extension", [])}
+        return {item["valueReference"]["identifier"]["value"].split(":")[2] for item in content.get("extension", [])}
     named = (element for study in content.get("PredecessorDocumentsSequence", []) for element in study.iterall())
     return {element.value for element in named if element.keyword == "ReferencedSOPInstanceUID"}
 
@@ -134,13 +161,168 @@ def test_fhir_has_the_parts_and_findings_and_every_reference_resolves():
     assert report["conclusion"] == TEXT and '"#"' not in json.dumps(report)
 
 
+URGENT, UNDECIDED_LINE = "URGENT: read this study first, for Pneumothorax", "UNDECIDED: Cardiomegaly"
+
+
+@pytest.mark.parametrize("form", ["sr", "tid1500"])
+def test_an_sr_codes_a_possible_finding_only_as_suspected_and_shows_what_is_urgent_and_undecided(
+    form, unsure, tmp_path
+):
+    path = write_sr(Reporter().document(view(1), format=form).content, tmp_path)
+    dump = validated_sr(path)
+    (pneumothorax,), (effusion,) = (
+        [line for line in dump.splitlines() if code in line] for code in ("36118008", "60046008")
+    )
+    assert '(415684004,SCT,"Suspected")=(36118008' in pneumothorax and '(121071,DCM,"Finding")=(60046008' in effusion
+    assert dump.index(URGENT) < dump.index("Large effusion.") < dump.index(UNDECIDED_LINE)
+    assert pydicom.dcmread(path).SeriesDescription.startswith("URGENT: ")
+
+
+def test_fhir_codes_a_possible_finding_only_as_suspected_and_shows_what_is_urgent_and_undecided(unsure):
+    report = Reporter().document(view(1), format="fhir").content
+    DiagnosticReport.model_validate_json(json.dumps(report))
+    (hedged,) = (one for one in report["contained"] if "36118008" in json.dumps(one))
+    assert (hedged["code"]["coding"][0]["display"], hedged["valueCodeableConcept"]["text"]) == (
+        "Suspected",
+        "Possible Pneumothorax",
+    )
+    assert [code["text"] for code in report["conclusionCode"]] == ["Pleural Effusion"]
+    assert [one["coding"][0]["code"] for one in report["category"]] == ["RAD", "UR"]
+    shown = base64.b64decode(report["presentedForm"][0]["data"]).decode()
+    assert shown.startswith(URGENT) and UNDECIDED_LINE in shown and UNDECIDED_LINE in report["text"]["div"]
+
+
+def test_a_draft_that_is_not_urgent_says_nothing_of_urgency():
+    sr, resource = (Reporter().document(view(1), format=form).content for form in ("sr", "fhir"))
+    assert "urgent" not in (sr.to_json() + json.dumps(resource)).lower()
+
+
+def test_text_leads_with_what_is_urgent_and_json_has_the_accession(unsure, tmp_path):
+    view(1).save_as(tmp_path / "a.dcm")
+    lines = succeed(infer, f"{tmp_path}/a.dcm").stdout.splitlines()
+    assert lines == [URGENT, "FINDINGS: Large effusion.", "IMPRESSION: Possible pneumothorax.", UNDECIDED_LINE]
+    batch = succeed(infer, f"{tmp_path} --format text").stdout
+    assert batch.startswith(f"2.25.1234567890: {URGENT}\n") and UNDECIDED_LINE in batch
+    (record,) = records(succeed(infer, str(tmp_path)))
+    assert [record[key] for key in ("possible", "urgent", "undecided")] == [["Pneumothorax"]] * 2 + [["Cardiomegaly"]]
+    assert record["accession"] == "ACC-0001" and Reporter()(phantom()).accession is None
+
+
 @pytest.mark.slow
-def test_a_fhir_server_takes_a_repeated_put_once_and_resolves_what_a_report_replaces(tmp_path):
+def test_a_fhir_server_keeps_a_signed_report_and_finds_a_predecessor_and_what_is_urgent(request, tmp_path):
     first = Reporter().document(view(1), format="fhir")
+    request.getfixturevalue("unsure")
     second = Reporter().document(view(1), "1,0", format="fhir", earlier=[first.content])
-    (tmp_path / "all.json").write_text(json.dumps([first.content, first.content, second.content, second.content]))
+    third = Reporter().document([], format="fhir", earlier=[first.content, second.content])
+    (tmp_path / "all.json").write_text(json.dumps([first.content, second.content, third.content]))
     stored = judged_in_node("fhir.cjs", tmp_path / "all.json")
-    assert stored == {first.uid: {"found": 1, "replaces": []}, second.uid: {"found": 1, "replaces": [first.uid]}}
+    uids = {name: [one["identifier"][0]["value"][9:] for one in found] for name, found in stored.items()}
+    assert [one["status"] for one in stored["all"]] == ["final"] * 3
+    assert (uids["older"], uids["urgent"]) == ([first.uid, second.uid], [second.uid])
+    assert Reporter().document(view(1), "1,0", format="fhir", earlier=stored["all"]).uid == second.uid
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"IssuerOfPatientID": "B"},
+        {"PatientBirthDate": "19500101"},
+        {"PatientSex": "F"},
+        {"StudyDate": "20240507"},
+        {"picture": phantom()[::-1]},
+        {"PhotometricInterpretation": "MONOCHROME1"},
+    ],
+    ids=lambda change: min(change),
+)
+def test_a_change_under_the_same_uids_gets_one_new_draft(form, change, tmp_path):
+    (tmp_path / "in").mkdir()
+    paths = []
+    for image in (view(1), view(1, **change), view(1, **change)):
+        image.save_as(tmp_path / "in/a.dcm")
+        paths += [
+            Path([*one.values()][-1])
+            for one in records(succeed(infer, f"{tmp_path}/in --format {form} --out {tmp_path}/out"))
+        ]
+    old, new = paths
+    assert predecessors(opened(new)) == {old.stem}
+    assert Reporter().document(view(1, **change), format=form, earlier=[opened(old)]).uid == new.stem
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("release", [2, 3])
+def test_a_released_draft_stands_until_its_patient_is_corrected(form, release, monkeypatch):
+    monkeypatch.undo()
+    folder = ROOT / f"tests/release/fixtures_{release}"
+    reporter, image, (path,) = (
+        Reporter(folder / "exports/findings"),
+        pydicom.dcmread(folder / "frontal.dcm"),
+        (folder / "drafts" / form).iterdir(),
+    )
+    assert reporter.document(image, "0,1", format=form, earlier=[opened(path)]).uid == path.stem
+    image.IssuerOfPatientID = "B"
+    assert predecessors(reporter.document(image, "0,1", format=form, earlier=[opened(path)]).content) == {path.stem}
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_withdrawal_states_nothing_and_stands_until_an_image_comes(form, tmp_path):
+    reporter, rejected = Reporter(), [view(1), key_object("113038", view(1))]
+    earlier = [(first := reporter.document(view(1), format=form)).content]
+    earlier.append((second := reporter.document(rejected, format=form, earlier=earlier)).content)
+    assert second.report.warning_codes == ("withdrawn",) and predecessors(second.content) == {first.uid}
+    if form == "fhir":
+        DiagnosticReport.model_validate_json(shown := json.dumps(second.content))
+        assert (second.content["status"], second.content["subject"]) == ("cancelled", first.content["subject"])
+    else:
+        shown = validated_sr(write_sr(second.content, tmp_path))
+    assert "rejection note" in shown and "PHANTOM-0001" in shown and "60046008" not in shown
+    assert reporter.document([], format=form, earlier=earlier).uid == second.uid
+    assert predecessors(reporter.document(view(2), format=form, earlier=earlier).content) == {second.uid}
+    for study, options in [
+        (view(3, "LL", StudyInstanceUID="2.25.9"), {}),
+        ("absent.dcm", {}),
+        (view(1), {"indication": 1}),
+    ]:
+        with pytest.raises(UserError):
+            reporter.document(study, format=form, earlier=earlier[:1], **options)
+
+
+def test_a_refused_part_of_a_study_withdraws_no_draft_on_another_part(tmp_path):
+    for name, dataset in {"a": view(1), "b": view(2, "LL"), "note": key_object("113001", view(1))}.items():
+        dataset.save_as(tmp_path / f"{name}.dcm")
+    (tmp_path / "all.csv").write_text("image\nb.dcm\na.dcm")
+    options = f"--format sr --out {tmp_path}/out"
+    succeed(infer, f"{tmp_path}/a.dcm {options}")
+    assert "lateral-only" in refusal(infer, f"{tmp_path}/b.dcm {options}")
+    assert "1 of 2" in refusal(infer, f"{tmp_path}/all.csv {options}") and len(list((tmp_path / "out").iterdir())) == 1
+    assert "is withdrawn" in call(infer, f"{tmp_path}/a.dcm {tmp_path}/note.dcm {options}").stderr
+    assert len(list((tmp_path / "out").iterdir())) == 2
+
+
+@pytest.mark.parametrize("name", ["copy.dcm", "IM0001", "DRAFT.JSON"])
+@pytest.mark.parametrize("syntax", ["ImplicitVRLittleEndian", "DeflatedExplicitVRLittleEndian", "utf-8", "utf-16"])
+def test_a_draft_that_was_copied_in_by_hand_is_found_among_others_that_stay_unparsed(
+    name, syntax, tmp_path, monkeypatch
+):
+    form, out = "fhir" if "utf" in syntax else "sr", tmp_path / "out"
+    for number in (1, 2):
+        view(number, StudyInstanceUID=f"2.25.1{'0' * number}").save_as(tmp_path / f"{number}.dcm")
+    (other,) = records(succeed(infer, f"{tmp_path}/2.dcm --format {form} --out {out}"))
+    draft = Reporter().document(tmp_path / "1.dcm", format=form)
+    if form == "fhir":
+        (out / name).write_text(json.dumps(draft.content, indent=2), encoding=syntax)
+    else:
+        draft.content.file_meta.TransferSyntaxUID = getattr(pydicom.uid, syntax)
+        draft.content.save_as(out / name, enforce_file_format=True)
+    shutil.copy(tmp_path / "1.dcm", out)
+    (out / "half.dcm").write_bytes((out / name).read_bytes()[:700])
+    parsed, parse = [], Shelf._lineage
+    monkeypatch.setattr(Shelf, "_lineage", lambda self, path: parsed.append(str(path)) or parse(self, path))
+    same, new = (
+        records(succeed(infer, f"{tmp_path}/1.dcm --format {form} --out {out} --pref {pref}"))[0][form]
+        for pref in ("1,1", "1,0")
+    )
+    assert same == str(out / name) and predecessors(opened(Path(new))) == {draft.uid} and other[form] not in parsed
 
 
 def test_fhir_from_plain_images_names_its_study_and_replaces_no_namesake(tmp_path):
@@ -175,13 +357,13 @@ def test_the_uid_follows_the_images_the_model_and_the_preference(form, tmp_path)
 
     same = {uid(study), uid(study[::-1], (0.5, 0.5)), uid([dicom_bytes(study[1]), tmp_path / "a.dcm"])}
     others = [uid(study[0]), uid(study, "1,0"), uid(study, indication="cough"), uid(view(1, PatientID="corrected"))]
-    reporter._model["hash"] = "another"
+    reporter.model["hash"] = "another"
     assert len(same) == 1 and len({*same, *others, uid(study)}) == 6
 
 
 def test_a_uid_is_the_same_in_every_release():
     reporter = Reporter()
-    reporter._model["hash"] = "ab" * 32
+    reporter.model["hash"] = "ab" * 32
     assert reporter.document(view(1), format="fhir").uid == "def0e79c-ce7b-56db-917c-6bf431f47ded"
 
 

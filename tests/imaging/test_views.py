@@ -181,6 +181,7 @@ def test_the_best_views_are_chosen_and_the_others_named(tmp_path, views):
         {"SOPClassUID": uid.SecondaryCaptureImageStorage},
         {"ConversionType": "SD", "ViewPosition": "LL"},
         {"QualityControlImage": "YES"},
+        {"ViewPosition": "AP", "SeriesDescription": "Chest decubitus"},
     ],
 )
 def test_the_original_is_read_alone(tmp_path, lesser, views):
@@ -207,7 +208,7 @@ def test_a_retake_wins_by_whichever_time_the_header_has(first, retake):
     assert read_views(study, 1, AS_IS).order == (1,)
 
 
-@pytest.mark.parametrize("title", ["113001", "113037", "113038", "113000"])
+@pytest.mark.parametrize("title", ["113001", "113037", "113038", "113039", "113000"])
 def test_a_rejection_note_withdraws_an_image_and_no_other_note_does(tmp_path, title):
     good, withdrawn = make_dicom(FRONT, AcquisitionTime="10"), make_dicom(SIDE, AcquisitionTime="11")
     listed(tmp_path, good, withdrawn, key_object(title, withdrawn))

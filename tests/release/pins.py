@@ -37,7 +37,7 @@ def assert_same_export(old, new):
 
 
 def assert_flags(script, released):
-    command = pkgutil.resolve_name(f"examples.{script}:main" if "bridge" in script else f"{script}:main")
+    command = pkgutil.resolve_name("rrg.bridge:main" if "bridge" in script else f"{script}:main")
     options = {flag: option for option in command.params for flag in option.opts + option.secondary_opts}
     for flag, choices in released.items():
         assert flag in options

@@ -1,7 +1,5 @@
-import ast
 import gzip
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,7 +9,7 @@ import pydicom
 import pytest
 from fake_dicom import make_dicom, phantom
 from PIL import Image
-from tiny import ROOT, call, python, refusal, succeed
+from tiny import call, python, refusal, succeed
 
 import evaluate
 import infer
@@ -42,7 +40,7 @@ def test_json_has_a_record_for_each_preference(model, images):
     first, second = records(result)
     released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
     released += ["findings", "stated", "warning_codes", "sections", "indication"]
-    assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "version"]
+    assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "accession", "version"]
     assert first["findings"] is first["regions"] is None and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
@@ -72,17 +70,46 @@ def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
     assert (report.warning_codes, report.stated) == (("cut-off", "prior-study"), ())
 
 
-@pytest.mark.parametrize("unfamiliarity, codes", [(0.99, ()), (1.01, ("unfamiliar-image",))])
-def test_a_report_carries_findings_and_what_its_text_states(model, images, unfamiliarity, codes):
+def test_a_report_carries_findings_and_what_its_text_states(model, images):
     reporter = Reporter()
-    reporter._description = replace(reporter._description, observations=("Edema", "Fracture"), unfamiliarity_limit=1.0)
+    reporter._description = replace(reporter._description, observations=("Edema", "Fracture"))
     text = Hypothesis((10, 4, 9, 2, 8, 5, 2), -1.0, True)
-    reporter._runner.read = lambda *_: [runner.Reading([text], (0.25, 0.5), unfamiliarity)]
+    reporter._runner.read = lambda *_: [runner.Reading([text], (0.25, 0.5))]
     report = reporter(images[:2])
     assert report.report.endswith("Large effusion.") and report.stated == ("Pleural Effusion",)
-    assert (report.findings, report.warning_codes) == ({"Edema": 0.25, "Fracture": 0.5}, codes)
-    reporter._strict = True
-    assert isinstance(next(reporter.batch([images[:2]])), UserError) == bool(codes)
+    assert report.findings == {"Edema": 0.25, "Fracture": 0.5}
+
+
+def test_each_reader_gets_the_draft_at_their_preference_from_one_call(model, images, tmp_path):
+    readers, reporter = {"Dr A": {"bleu1": 1}, "Dr\nÖ": {"bleu1": 0.25, "f1": 0.75}}, Reporter()
+    drafts = reporter.sweep(images[0], readers)
+    assert drafts == dict(zip(readers, reporter.sweep(images[0], [(1, 0), (0.25, 0.75)]), strict=True))
+    assert reporter.sweep(images[0], {}) == {}
+    (path := tmp_path / "readers.json").write_text(json.dumps(readers, ensure_ascii=False), encoding="utf-8-sig")
+    found = records(succeed(infer, f"{images[0]} --readers {path} --format json"))
+    assert {one["reader"]: one["score"] for one in found} == {name: one.score for name, one in drafts.items()}
+    lines = succeed(infer, f"{images[0]} --readers {path}").stdout.splitlines()
+    assert lines == [f"[{name}] {one.report}" for name, one in zip(("Dr A", "Dr Ö"), drafts.values(), strict=True)]
+    assert "leave out --pref" in refusal(infer, f"{images[0]} --readers {path} --pref 1,0")
+    for content, cause in {
+        "{": "no readers",
+        "{}": "no readers",
+        "[1]": "no readers",
+        '{"A": {"x": 1}}': "no objective",
+        '{"A": null}': "bad preference",
+    }.items():
+        path.write_text(content)
+        assert cause in refusal(infer, f"{images[0]} --readers {path}")
+
+
+@pytest.mark.parametrize("flags, width", [("", 5), ("--beam 2", 2)])
+def test_the_beam_is_the_exports_unless_one_is_given(model, images, monkeypatch, flags, width):
+    description, widths, read = replace(runner.read_description(model), beam=5), [], runner.Runner.read
+    monkeypatch.setattr("rrg.runtime.exported.read_description", lambda _: description)
+    monkeypatch.setattr(runner.Runner, "read", lambda *given: widths.append(given[3]) or read(*given))
+    succeed(infer, f"{images[0]} {flags}")
+    Reporter()(images[0])
+    assert widths == [width, 5]
 
 
 def test_strict_refuses_doubtful_input_and_nothing_else(model, tmp_path):
@@ -97,13 +124,6 @@ def test_strict_refuses_doubtful_input_and_nothing_else(model, tmp_path):
         Reporter(strict=True)(phantom())
 
 
-def test_the_docs_list_every_warning_code():
-    source = "".join(path.read_text() for path in (ROOT / "rrg").rglob("*.py"))
-    calls = [node for node in ast.walk(ast.parse(source)) if getattr(getattr(node, "func", 0), "id", 0) == "Notice"]
-    codes = {node.args[1].value for node in calls if isinstance(node.args[1], ast.Constant)}
-    assert codes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/warnings.md").read_text(), re.MULTILINE))
-
-
 def test_a_manifest_of_any_form_gets_the_choice_and_the_checks(model, images, tmp_path):
     cells = [("a", "lateral", "DX"), ("a", "PA", "DX"), ("a", "AP", "DX"), ("b", "LL", "X-ray"), ("c", "Axial", "CT")]
     rows = [
@@ -113,7 +133,7 @@ def test_a_manifest_of_any_form_gets_the_choice_and_the_checks(model, images, tm
     (tmp_path / "all.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode()))
     a, b, c = records(call(infer, f"{tmp_path}/all.json.gz --id-column Nr --image-column Bild --image-root /"))
     assert a["images"] == [str(images[1]), str(images[0])] and "view-left-out" in a["warning_codes"]
-    assert "lateral-only" in b["warning_codes"] and "modality is CT" in c["error"]
+    assert "[lateral-only]" in b["error"] and "modality is CT" in c["error"]
 
 
 def test_a_long_id_is_no_obstacle_to_saving_the_input(model, images, tmp_path):

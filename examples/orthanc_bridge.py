@@ -1,6 +1,0 @@
-"""`mpo bridge`, as a script."""
-
-from rrg.bridge import main
-
-if __name__ == "__main__":
-    main()
