@@ -67,12 +67,12 @@ def walk(folder: Path, skipped: Counter[str]) -> Iterator[tuple[Path, list[Path]
 
 
 def identify(path: Path) -> Header | Path | None:
-    """The header of a study's DICOM image or of a rejection note, or the path of any other image, or else None."""
+    """The header of a DICOM image or of a note that withdraws or turns one, any other image's path, or else None."""
     header = peek_header(path)
     if header.damage in (NO_IMAGE, EMPTY, TOO_MANY_BYTES) or not path.is_file():  # of no known format
         return path if path.suffix.lower() in IMAGE_SUFFIXES else None
     with suppress(UserError):  # reading it for inference gives the reason
-        if header.withdraws or (header.Rows and header.StudyInstanceUID):
+        if header.withdraws or ((header.Rows or header.turns) and header.StudyInstanceUID):
             return header
         sop_class = header.SOPClassUID or text(getattr(header.dataset, "file_meta", None), "MediaStorageSOPClassUID")
         if sop_class and not header.Rows and is_not_an_image(sop_class):
