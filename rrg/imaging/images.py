@@ -55,6 +55,7 @@ class Radiograph:
     pixels: np.ndarray  # uint8 [size, size], bones white
     warnings: tuple[Notice, ...] = ()
     header: pydicom.Dataset | None = None  # without the pixel data
+    record: Header | None = None  # the verdict on `header`
     frame: Box = (0, 0, 1, 1)  # the part of the image that `pixels` show
 
 
@@ -94,7 +95,8 @@ def read_pixels(source: Source, header: Header, preprocessing: Preprocessing) ->
             else:
                 image = {"PNG": open_png, "JPEG": open_jpeg, "TIFF": open_tiff}[kind](file.read())
     pixels, frame, flaws = finish(image, preprocessing)
-    return Radiograph(pixels, (*header.doubts, *notes, *flaws), header.dataset, frame)
+    record = None if header.dataset is None else header
+    return Radiograph(pixels, (*header.doubts, *notes, *flaws), header.dataset, record, frame)
 
 
 def digest(source: Source) -> str:
