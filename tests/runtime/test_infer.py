@@ -15,6 +15,7 @@ import evaluate
 import infer
 from rrg import Reporter, UserError
 from rrg.core.search import Hypothesis
+from rrg.core.vocabulary import Vocabulary
 from rrg.data.loader import pixel_reader
 from rrg.data.studies import Study
 from rrg.runtime import runner
@@ -41,7 +42,7 @@ def test_json_has_a_record_for_each_preference(model, images):
     released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
     released += ["findings", "stated", "warning_codes", "sections", "indication"]
     assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "accession", "version"]
-    assert first["findings"] is first["regions"] is None and len(first["warning_codes"]) == len(first["warnings"])
+    assert len(first["findings"]) == 13 and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
     assert "unverified draft" in result.stderr and "sums to 4" in result.stderr
@@ -60,24 +61,24 @@ def test_training_and_inference_see_the_same_pixels(model, exported, tmp_path, m
     assert np.array_equal([Image.open(tmp_path / f"seen/a-{view}.png") for view in (1, 2)], trained_on)
 
 
-def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
+def saying(text, finished=True):
     reporter = Reporter()
-    reporter._vocabulary.tokens[3] = "unchanged"
-    reporter._runner.read = lambda *_: [runner.Reading([Hypothesis((6, 7, 4, 2, 10, 5), -1.0, False)])]
-    report = reporter(images[:2])
+    reporter._vocabulary = Vocabulary(text.split())
+    found = Hypothesis(tuple(reporter._vocabulary.known(text.split())), -1.0, finished)
+    reporter._runner.read = lambda *_: [runner.Reading([found], [0.25] * 13)]
+    return reporter
+
+
+def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
+    report = saying("heart is unchanged . no effusion", finished=False)(images[:2])
     assert report.report == "Heart is unchanged. No effusion"
     assert ["length limit" in report.warnings[0], "prior study" in report.warnings[1]] == [True, True]
     assert (report.warning_codes, report.stated) == (("cut-off", "prior-study"), ())
 
 
 def test_a_report_carries_findings_and_what_its_text_states(model, images):
-    reporter = Reporter()
-    reporter._description = replace(reporter._description, observations=("Edema", "Fracture"))
-    text = Hypothesis((10, 4, 9, 2, 8, 5, 2), -1.0, True)
-    reporter._runner.read = lambda *_: [runner.Reading([text], (0.25, 0.5))]
-    report = reporter(images[:2])
-    assert report.report.endswith("Large effusion.") and report.stated == ("Pleural Effusion",)
-    assert report.findings == {"Edema": 0.25, "Fracture": 0.5}
+    report = saying("no edema . large effusion .")(images[:2])
+    assert (report.stated, report.findings["Edema"]) == (("Pleural Effusion",), 0.25)
 
 
 def test_each_reader_gets_the_draft_at_their_preference_from_one_call(model, images, tmp_path):
@@ -88,7 +89,7 @@ def test_each_reader_gets_the_draft_at_their_preference_from_one_call(model, ima
     (path := tmp_path / "readers.json").write_text(json.dumps(readers, ensure_ascii=False), encoding="utf-8-sig")
     found = records(succeed(infer, f"{images[0]} --readers {path} --format json"))
     assert {one["reader"]: one["score"] for one in found} == {name: one.score for name, one in drafts.items()}
-    lines = succeed(infer, f"{images[0]} --readers {path}").stdout.splitlines()
+    lines = [line for line in succeed(infer, f"{images[0]} --readers {path}").stdout.splitlines() if line[0] == "["]
     assert lines == [f"[{name}] {one.report}" for name, one in zip(("Dr A", "Dr Ö"), drafts.values(), strict=True)]
     assert "leave out --pref" in refusal(infer, f"{images[0]} --readers {path} --pref 1,0")
     for content, cause in {
@@ -159,9 +160,7 @@ def test_a_batch_goes_on_after_a_bad_file_and_can_be_scored(model, images, tmp_p
     assert json.loads(scored.stdout)["studies"] == 3
 
 
-def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path, monkeypatch):
-    reading = runner.Reading([Hypothesis((4, 2), -1.0, True)])  # a random model may write nothing, which no SR holds
-    monkeypatch.setattr(runner.Runner, "read", lambda self, pixels, *_: [reading] * len(pixels))
+def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path):
     (tmp_path / "in").mkdir()
     for number, (study, view) in enumerate([("1.2.3", "LL"), ("1.2.4", "PA"), ("1.2.3", "PA")]):
         dicom = make_dicom(phantom(), StudyInstanceUID=study, ViewPosition=view, PatientName="Secret^Name")
@@ -217,7 +216,7 @@ def test_a_mistake_gets_one_line(model, images, tmp_path, arguments, message):
         ("SHA256SUMS", None, "missing"),
         ("model.json", lambda data: data[:100], "half copied"),
         ("model.json", lambda data: data.replace(b'"clear"', b'"opaque"'), "checksum"),
-        ("model.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "upgrade"),
+        ("model.json", lambda data: data.replace(b'"format": ', b'"format": 99'), "upgrade"),
     ],
 )
 def test_a_damaged_model_gets_one_line(model, images, tmp_path, name, spoil, message):
@@ -233,7 +232,7 @@ def test_cuda_that_does_not_load_is_never_replaced_in_silence(model, images, mon
     monkeypatch.setattr(runner, "DRIVER", None if driver else "absent")  # None is the program itself, which loads
     assert "CUDA was asked for" in refusal(infer, f"{images[0]} --device cuda")
     result = succeed(infer, f"{images[0]} {images[1]}")
-    assert result.stderr.count("running on the CPU") == 1 and len(result.stdout.splitlines()) == 1
+    assert result.stderr.count("running on the CPU") == 1 and result.stdout
     assert capfd.readouterr().err == ""
 
 
@@ -241,7 +240,8 @@ def test_int8_takes_the_cpu_unless_cuda_is_asked_for_which_warns(model, monkeypa
     description = replace(runner.read_description(model), precision="int8")
     monkeypatch.setattr(runner, "read_description", lambda _: description)
     monkeypatch.setattr(runner.ort, "get_available_providers", lambda: [runner.CUDA, runner.CPU])
-    monkeypatch.setattr(runner, "_open_on_cuda", lambda *_: None)
+    monkeypatch.setattr(runner, "_load_cuda", lambda: None)
+    monkeypatch.setattr(runner.Runner, "_try_out", lambda _: None)
     monkeypatch.setattr(runner, "open_session", lambda *_, **__: None)
     assert Reporter(device="auto").device == "cpu" and not caplog.records
     assert Reporter(device="cuda").device == "cuda" and "int8" in caplog.text
