@@ -1,7 +1,7 @@
 """Draft chest X-ray reports with an exported model, under onnxruntime and without PyTorch.
 
     python infer.py img.png --pref 0.5,0.5
-    python infer.py frontal.dcm lateral.dcm --pref f1=1 --format sr --out reports/
+    python infer.py frontal.dcm lateral.dcm --pref detail_f1=1 --format sr --out reports/
     python infer.py studies/ --pref 0.5,0.5 > reports.jsonl
 
 The text is an unverified draft for a radiologist, never a diagnosis.

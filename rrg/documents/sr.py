@@ -116,13 +116,10 @@ def uid(key: uuid.UUID) -> str:
     return f"2.25.{key.int}"
 
 
-def lineage(document: object) -> Lineage | None:
+def lineage(document: Any) -> Lineage | None:
     """None for anything but a draft of ours."""
-    if (
-        not isinstance(document, Dataset)
-        or document.get("Manufacturer") != ALGORITHM
-        or "ContentSequence" not in document
-    ):
+    is_whole = isinstance(document, Dataset) and "ContentSequence" in document  # a file may be half copied
+    if not is_whole or document.get("Manufacturer") != ALGORITHM:
         return None
     replaces = referenced(items(document, "PredecessorDocumentsSequence"))
     signed = document.get("VerificationFlag") != "UNVERIFIED"
