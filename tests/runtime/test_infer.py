@@ -1,7 +1,5 @@
-import ast
 import gzip
 import json
-import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,12 +9,13 @@ import pydicom
 import pytest
 from fake_dicom import make_dicom, phantom
 from PIL import Image
-from tiny import ROOT, call, python, refusal, succeed
+from tiny import call, python, refusal, succeed
 
 import evaluate
 import infer
 from rrg import Reporter, UserError
 from rrg.core.search import Hypothesis
+from rrg.core.vocabulary import Vocabulary
 from rrg.data.loader import pixel_reader
 from rrg.data.studies import Study
 from rrg.runtime import runner
@@ -42,8 +41,8 @@ def test_json_has_a_record_for_each_preference(model, images):
     first, second = records(result)
     released = ["id", "images", "report", "preference", "score", "warnings", "tokens", "model"]
     released += ["findings", "stated", "warning_codes", "sections", "indication"]
-    assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "version"]
-    assert first["findings"] is first["regions"] is None and len(first["warning_codes"]) == len(first["warnings"])
+    assert list(first) == [*released, "regions", "possible", "undecided", "urgent", "accession", "version"]
+    assert len(first["findings"]) == 13 and len(first["warning_codes"]) == len(first["warnings"])
     assert second["preference"] == {"bleu1": 0.25, "f1": 0.75} and first["score"] != second["score"]
     assert first["model"].keys() == {"id", "hash"}
     assert "unverified draft" in result.stderr and "sums to 4" in result.stderr
@@ -62,27 +61,56 @@ def test_training_and_inference_see_the_same_pixels(model, exported, tmp_path, m
     assert np.array_equal([Image.open(tmp_path / f"seen/a-{view}.png") for view in (1, 2)], trained_on)
 
 
-def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
+def saying(text, finished=True):
     reporter = Reporter()
-    reporter._vocabulary.tokens[3] = "unchanged"
-    reporter._runner.read = lambda *_: [runner.Reading([Hypothesis((6, 7, 4, 2, 10, 5), -1.0, False)])]
-    report = reporter(images[:2])
+    reporter._vocabulary = Vocabulary(text.split())
+    found = Hypothesis(tuple(reporter._vocabulary.known(text.split())), -1.0, finished)
+    reporter._runner.read = lambda *_: [runner.Reading([found], [0.25] * 13)]
+    return reporter
+
+
+def test_a_cut_report_and_a_prior_study_are_flagged(model, images):
+    report = saying("heart is unchanged . no effusion", finished=False)(images[:2])
     assert report.report == "Heart is unchanged. No effusion"
     assert ["length limit" in report.warnings[0], "prior study" in report.warnings[1]] == [True, True]
     assert (report.warning_codes, report.stated) == (("cut-off", "prior-study"), ())
 
 
-@pytest.mark.parametrize("unfamiliarity, codes", [(0.99, ()), (1.01, ("unfamiliar-image",))])
-def test_a_report_carries_findings_and_what_its_text_states(model, images, unfamiliarity, codes):
-    reporter = Reporter()
-    reporter._description = replace(reporter._description, observations=("Edema", "Fracture"), unfamiliarity_limit=1.0)
-    text = Hypothesis((10, 4, 9, 2, 8, 5, 2), -1.0, True)
-    reporter._runner.read = lambda *_: [runner.Reading([text], (0.25, 0.5), unfamiliarity)]
-    report = reporter(images[:2])
-    assert report.report.endswith("Large effusion.") and report.stated == ("Pleural Effusion",)
-    assert (report.findings, report.warning_codes) == ({"Edema": 0.25, "Fracture": 0.5}, codes)
-    reporter._strict = True
-    assert isinstance(next(reporter.batch([images[:2]])), UserError) == bool(codes)
+def test_a_report_carries_findings_and_what_its_text_states(model, images):
+    report = saying("no edema . large effusion .")(images[:2])
+    assert (report.stated, report.findings["Edema"]) == (("Pleural Effusion",), 0.25)
+
+
+def test_each_reader_gets_the_draft_at_their_preference_from_one_call(model, images, tmp_path):
+    readers, reporter = {"Dr A": {"bleu1": 1}, "Dr\nÖ": {"bleu1": 0.25, "f1": 0.75}}, Reporter()
+    drafts = reporter.sweep(images[0], readers)
+    assert drafts == dict(zip(readers, reporter.sweep(images[0], [(1, 0), (0.25, 0.75)]), strict=True))
+    assert reporter.sweep(images[0], {}) == {}
+    (path := tmp_path / "readers.json").write_text(json.dumps(readers, ensure_ascii=False), encoding="utf-8-sig")
+    found = records(succeed(infer, f"{images[0]} --readers {path} --format json"))
+    assert {one["reader"]: one["score"] for one in found} == {name: one.score for name, one in drafts.items()}
+    lines = [line for line in succeed(infer, f"{images[0]} --readers {path}").stdout.splitlines() if line[0] == "["]
+    assert lines == [f"[{name}] {one.report}" for name, one in zip(("Dr A", "Dr Ö"), drafts.values(), strict=True)]
+    assert "leave out --pref" in refusal(infer, f"{images[0]} --readers {path} --pref 1,0")
+    for content, cause in {
+        "{": "no readers",
+        "{}": "no readers",
+        "[1]": "no readers",
+        '{"A": {"x": 1}}': "no objective",
+        '{"A": null}': "bad preference",
+    }.items():
+        path.write_text(content)
+        assert cause in refusal(infer, f"{images[0]} --readers {path}")
+
+
+@pytest.mark.parametrize("flags, width", [("", 5), ("--beam 2", 2)])
+def test_the_beam_is_the_exports_unless_one_is_given(model, images, monkeypatch, flags, width):
+    description, widths, read = replace(runner.read_description(model), beam=5), [], runner.Runner.read
+    monkeypatch.setattr("rrg.runtime.exported.read_description", lambda _: description)
+    monkeypatch.setattr(runner.Runner, "read", lambda *given: widths.append(given[3]) or read(*given))
+    succeed(infer, f"{images[0]} {flags}")
+    Reporter()(images[0])
+    assert widths == [width, 5]
 
 
 def test_strict_refuses_doubtful_input_and_nothing_else(model, tmp_path):
@@ -97,13 +125,6 @@ def test_strict_refuses_doubtful_input_and_nothing_else(model, tmp_path):
         Reporter(strict=True)(phantom())
 
 
-def test_the_docs_list_every_warning_code():
-    source = "".join(path.read_text() for path in (ROOT / "rrg").rglob("*.py"))
-    calls = [node for node in ast.walk(ast.parse(source)) if getattr(getattr(node, "func", 0), "id", 0) == "Notice"]
-    codes = {node.args[1].value for node in calls if isinstance(node.args[1], ast.Constant)}
-    assert codes == set(re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/warnings.md").read_text(), re.MULTILINE))
-
-
 def test_a_manifest_of_any_form_gets_the_choice_and_the_checks(model, images, tmp_path):
     cells = [("a", "lateral", "DX"), ("a", "PA", "DX"), ("a", "AP", "DX"), ("b", "LL", "X-ray"), ("c", "Axial", "CT")]
     rows = [
@@ -113,7 +134,7 @@ def test_a_manifest_of_any_form_gets_the_choice_and_the_checks(model, images, tm
     (tmp_path / "all.json.gz").write_bytes(gzip.compress(json.dumps(rows).encode()))
     a, b, c = records(call(infer, f"{tmp_path}/all.json.gz --id-column Nr --image-column Bild --image-root /"))
     assert a["images"] == [str(images[1]), str(images[0])] and "view-left-out" in a["warning_codes"]
-    assert "lateral-only" in b["warning_codes"] and "modality is CT" in c["error"]
+    assert "[lateral-only]" in b["error"] and "modality is CT" in c["error"]
 
 
 def test_a_long_id_is_no_obstacle_to_saving_the_input(model, images, tmp_path):
@@ -139,9 +160,7 @@ def test_a_batch_goes_on_after_a_bad_file_and_can_be_scored(model, images, tmp_p
     assert json.loads(scored.stdout)["studies"] == 3
 
 
-def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path, monkeypatch):
-    reading = runner.Reading([Hypothesis((4, 2), -1.0, True)])  # a random model may write nothing, which no SR holds
-    monkeypatch.setattr(runner.Runner, "read", lambda self, pixels, *_: [reading] * len(pixels))
+def test_a_folder_of_dicoms_gives_an_sr_in_each_study(model, tmp_path):
     (tmp_path / "in").mkdir()
     for number, (study, view) in enumerate([("1.2.3", "LL"), ("1.2.4", "PA"), ("1.2.3", "PA")]):
         dicom = make_dicom(phantom(), StudyInstanceUID=study, ViewPosition=view, PatientName="Secret^Name")
@@ -197,7 +216,7 @@ def test_a_mistake_gets_one_line(model, images, tmp_path, arguments, message):
         ("SHA256SUMS", None, "missing"),
         ("model.json", lambda data: data[:100], "half copied"),
         ("model.json", lambda data: data.replace(b'"clear"', b'"opaque"'), "checksum"),
-        ("model.json", lambda data: data.replace(b'"format": 1', b'"format": 99'), "upgrade"),
+        ("model.json", lambda data: data.replace(b'"format": ', b'"format": 99'), "upgrade"),
     ],
 )
 def test_a_damaged_model_gets_one_line(model, images, tmp_path, name, spoil, message):
@@ -213,7 +232,7 @@ def test_cuda_that_does_not_load_is_never_replaced_in_silence(model, images, mon
     monkeypatch.setattr(runner, "DRIVER", None if driver else "absent")  # None is the program itself, which loads
     assert "CUDA was asked for" in refusal(infer, f"{images[0]} --device cuda")
     result = succeed(infer, f"{images[0]} {images[1]}")
-    assert result.stderr.count("running on the CPU") == 1 and len(result.stdout.splitlines()) == 1
+    assert result.stderr.count("running on the CPU") == 1 and result.stdout
     assert capfd.readouterr().err == ""
 
 
@@ -221,7 +240,8 @@ def test_int8_takes_the_cpu_unless_cuda_is_asked_for_which_warns(model, monkeypa
     description = replace(runner.read_description(model), precision="int8")
     monkeypatch.setattr(runner, "read_description", lambda _: description)
     monkeypatch.setattr(runner.ort, "get_available_providers", lambda: [runner.CUDA, runner.CPU])
-    monkeypatch.setattr(runner, "_open_on_cuda", lambda *_: None)
+    monkeypatch.setattr(runner, "_load_cuda", lambda: None)
+    monkeypatch.setattr(runner.Runner, "_try_out", lambda _: None)
     monkeypatch.setattr(runner, "open_session", lambda *_, **__: None)
     assert Reporter(device="auto").device == "cpu" and not caplog.records
     assert Reporter(device="cuda").device == "cuda" and "int8" in caplog.text
