@@ -27,7 +27,7 @@ from rrg.core.search import Stepper, beam_search
 from rrg.data import synthetic
 from rrg.data.loader import Loader, pixel_reader
 from rrg.data.naming import Naming, naming_options
-from rrg.data.runs import load_run_dataset
+from rrg.data.runs import held_out, load_run_dataset
 from rrg.data.tables import read_text
 from rrg.evaluation.checkpoint import describe
 from rrg.exporting.assembly import joined, with_search
@@ -150,6 +150,8 @@ def describe_export(
         "backbone": Path(training["backbone"]).name,
         "terms": terms(origin),
         "urgent": origin.get("urgent", {}),
+        "frontal_only": own.training.get("frontal_only", False),
+        "held_out": held_out(own.training, checkpoint),
     }
     name = f"mpo-{training['dataset']}-{training['stage']}-{training['checkpoint_sha256'][:8]}-{precision}"
     if is_signed_off:

@@ -32,8 +32,9 @@ from rrg.core.files import atomic
 from rrg.core.limits import MAX_BEAM
 from rrg.core.preference import parse_all
 from rrg.core.threads import read_ahead
+from rrg.data.datasets import read_image_manifest
 from rrg.data.folders import find_studies
-from rrg.data.manifests import is_manifest, read_image_manifest
+from rrg.data.manifests import is_manifest
 from rrg.data.naming import USUAL, Naming, naming_options
 from rrg.data.studies import Study
 from rrg.documents.chain import FORMATS, Shelf, make_document, withdrawal

@@ -579,7 +579,7 @@ class Phrasebook(nn.Module):
         }
 
     def brief(self, calls: Tensor, details: Tensor) -> Tensor:
-        """Each sentence's cost [B, P, N] at the start of a draft, for the head's calls [B, P, K] and details [B, K, 3]."""
+        """Each sentence's first cost [B, P, N], for the head's calls [B, P, K] and details [B, K, 3]."""
         stated, undecided = (calls >= POSSIBLE).float(), (calls == UNDECIDED).float()
         findings = torch.arange(len(FINDINGS), device=calls.device)
         owed = self.nearest[_key(findings, (calls < LIKELY).long(), *details[:, None].unbind(3))]
@@ -799,7 +799,8 @@ class MPO(nn.Module):
 
     def altered(self, with_head: bool, **changes: Any) -> "MPO":
         """A model of this kind, with random weights."""
-        return MPO(replace(self.config, **changes | ({} if with_head else {"phrasebook": ()})), self.origin)
+        config = replace(self.config, **changes)
+        return MPO(config if with_head else replace(config, phrasebook=()), self.origin)
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.load_state_dict(current_names(self.extractor.network, tensors))

@@ -62,7 +62,7 @@ from rrg.training.monitor import Monitor
 from rrg.training.processes import Ranks, has_bf16, join_ranks
 from rrg.training.references import Pair, References, Text
 from rrg.training.resume import fingerprints, load_state, resumed_model, save_state, saved_step, stop_requests
-from rrg.training.run_folder import StageFolder, code_hash, locked
+from rrg.training.run_folder import StageFolder, code_hash, locked, upgraded
 from rrg.training.selection import Schedule, Scores, Selection, Validation
 from rrg.training.start import starting_model, trained_with
 
@@ -86,7 +86,7 @@ class Settings:
     labels: str = flag("", str, "A table of images with labels and no report, which also train the findings head.")
     sections: str = flag("findings", ["findings", "impression", "both"], "The parts of a report to learn.")
     views: int = flag(1, whole_number(1, 2), "Images in a study.")
-    frontal_only: bool = flag(True, bool, "Leave out MIMIC-CXR's records of a lateral view alone.")
+    frontal_only: bool = flag(True, bool, "Leave out a study whose first view is known to be lateral.")
     min_count: int = flag(3, COUNT, "The patients whose reports must have a normal sentence; without a head, a word.")
     max_length: int = flag(100, whole_number(2, MAX_TOKENS), "Tokens in a report. Only its findings can need more.")
 
@@ -176,7 +176,7 @@ PAPER_MIMIC = Preset(PRESETS["mimic"].both | {"batch_size": 6}, mle={"epochs": 3
 def usual(given: Values) -> Values:
     """The settings that follow from the stage, the data set, the recipe, --small and the width."""
     stage, dataset, is_paper = given["stage"], given["dataset"], given.get("recipe") == "paper"
-    values = asdict(Settings()) | {"data": f"data/{dataset}"}
+    values: Values = asdict(Settings()) | {"data": f"data/{dataset}"}
     if is_paper:
         values |= PAPER | {"objectives": "bleu1,f1", "patience": 0}
     values |= (PAPER_MIMIC if is_paper and dataset == "mimic" else PRESETS[dataset]).of(stage)
@@ -191,10 +191,10 @@ def usual(given: Values) -> Values:
 def resolve(typed: Values, earlier: Values | None = None, stored: Values | None = None) -> Settings:
     """What is typed wins. Then come a resumed stage's `stored` settings, those of an `earlier` stage, and the usual."""
     if stored:
-        given = stored | ({"steps": 0} if "epochs" in typed else {}) | typed
+        given: Values = stored | ({"steps": 0} if "epochs" in typed else {}) | typed
     else:
         given = (inherited(Settings, earlier, usual(earlier), typed, PAPER) if earlier else {}) | typed
-    values = usual(given) | given
+    values: Values = usual(given) | given
     if earlier and not stored and "max_length" not in given:  # other reports may be longer
         values["max_length"] = max(values["max_length"], earlier["max_length"])
     settings = Settings(**{field.name: values[field.name] for field in fields(Settings)})
@@ -273,7 +273,7 @@ def indications(model: MPO, studies: list[Study], hidden: float = 0.0) -> Tensor
 
 
 def mle_loss(stage: Stage, features: Tensor, studies: list[Study], reasons: Tensor | None) -> Tensor:
-    """Eq. 7, summed over the reports. The preference stays at equal weights, as nothing here could give it a meaning."""
+    """Eq. 7, summed over the reports. The preference stays at equal weights, as nothing here gives it a meaning."""
     model, rng = stage.model, random.Random(int(torch.randint(2**31, ())))
     reports = [stage.references.target(study, rng) for study in studies]
     rows = [torch.tensor(model.vocabulary.encode(report, model.config.max_length)) for report in reports]
@@ -649,7 +649,7 @@ def run_stage(
     before = folder.read_record() if folder.started and not overwrite else {}
     start = folder.starting_checkpoint(init, resuming=bool(before))
     earlier = trained_with(start) if start else None
-    settings = resolve(typed, earlier, before.get("settings"))
+    settings = resolve(typed, earlier and upgraded(earlier), before.get("settings"))
     stored = asdict(settings) | {"processes": ranks.count}
 
     with locked(run) if ranks.first and not dry else nullcontext():

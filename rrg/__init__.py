@@ -10,7 +10,7 @@ from rrg.core.errors import UserError
 if TYPE_CHECKING:
     from rrg.runtime.reporter import Report, Reporter
 
-__version__ = "3.0.0"
+__version__ = "4.0.0"
 __all__ = ["Report", "Reporter", "UserError"]
 
 

@@ -24,7 +24,7 @@ device_option = click.option(
     "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", help="cuda fails if it does not load."
 )
 pref_option = click.option(
-    "--pref", "prefs", multiple=True, help="Such as 0.5,0.5 or 1/3,2/3 or bleu1=0.3,f1=0.7. May be repeated."
+    "--pref", "prefs", multiple=True, help="Such as 0.5,0.5 or 1/3,2/3 or bleu1=0.3,detail_f1=0.7. May be repeated."
 )
 
 

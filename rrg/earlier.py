@@ -172,7 +172,7 @@ class EarlierMPO(mpo.MPO):
         self.familiarity = self.familiarity if config.familiarity else None
 
     def altered(self, with_head: bool, **changes: Any) -> "EarlierMPO":
-        parts = {name: with_head and getattr(self.config, name) for name in ("findings", "maps", "familiarity")}
+        parts: Any = {name: with_head and getattr(self.config, name) for name in ("findings", "maps", "familiarity")}
         return EarlierMPO(replace(self.config, **parts, **changes), {})
 
     def restore(self, tensors: dict[str, Tensor]) -> None:

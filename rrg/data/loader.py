@@ -39,7 +39,7 @@ class Loader:
         for index in range(start, start + min(len(self.studies), 100)):
             if found := self._readable([index % len(self.studies)]):
                 return found.popitem()
-        raise UserError(f"no image from {self.studies[start].images[0]} on can be read; check the data's disk")
+        raise UserError(f"no image from {self.studies[start].where} on can be read; check the data's disk")
 
     def _readable(self, indices: Iterable[int]) -> dict[int, np.ndarray]:
         found = {}
@@ -49,7 +49,7 @@ class Loader:
             except UserError as error:
                 if index not in self.skipped:
                     self.skipped.add(index)
-                    log.warning("skipped %s: %s", ", ".join(self.studies[index].images), error)
+                    log.warning("skipped %s: %s", self.studies[index].where, error)
         return found
 
 

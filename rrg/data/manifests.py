@@ -10,8 +10,8 @@ from typing import TypeVar
 
 from rrg.core.errors import UserError, log
 from rrg.data.folders import IMAGE_SUFFIXES, find_studies
-from rrg.data.naming import USUAL, Naming
-from rrg.data.studies import Entry, Study, bare, known_split, rows_of, split_name
+from rrg.data.naming import Naming
+from rrg.data.studies import Entry, bare, known_split, rows_of, split_name
 from rrg.data.tables import WORKBOOKS, Columns, MissingColumn, Row, plain_name, read_rows
 from rrg.imaging.header import Projection
 from rrg.imaging.views import Listed, row_header
@@ -71,12 +71,6 @@ _NO_TEXT = re.compile(
 
 def is_manifest(path: Path) -> bool:
     return path.name.lower().endswith((*TABLES, ".txt", ".txt.gz"))
-
-
-def read_image_manifest(path: Path, naming: Naming = USUAL) -> list[Study]:
-    from rrg.data import datasets
-
-    return datasets.read_image_manifest(path, naming)
 
 
 def read(path: Path, naming: Naming, group: str = "", for_inference: bool = False) -> list[Entry]:

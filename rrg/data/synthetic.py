@@ -1,7 +1,7 @@
 """A seeded data set of drawn chests whose reports name what the drawings show.
 
-Word overlap and clinical accuracy pull apart here, as they do in real reports. A faint shadow looks the same whichever of
-three things casts it, so each of them is less likely than not. Naming them is the better bet for F1. For BLEU the normal
+Word overlap and clinical accuracy pull apart here, as they do in real reports. A faint shadow looks the same whichever
+of three things casts it, so each is less likely than not. Naming them is the better bet for F1. For BLEU the normal
 sentences are, as they are long and nearly always the same, while a finding has many short wordings.
 """
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -51,7 +52,7 @@ def retuned(
     if out.resolve() == source.resolve():
         raise UserError(f"{out} is the export that is tuned, which stays as it is; choose another folder")
     exported.check_replaceable(out, old.synthetic)
-    values = {"ceiling": np.float32(ceiling).tolist(), "unfamiliarity_limit": unfamiliarity_limit}
+    values: dict[str, Any] = {"ceiling": np.array(ceiling, "f").tolist(), "unfamiliarity_limit": unfamiliarity_limit}
     values["urgent"] = old.urgent | dict(urgent or {})
     new = replace(old, id=f"{old.id}-tuned-{hashlib.sha256(f'{digest} {values}'.encode()).hexdigest()[:8]}", **values)
     flagged = logit([new.urgent.get(name, 1) for name in new.observations]).clip(max=1e3)
@@ -63,7 +64,7 @@ def retuned(
             model = onnx.load(source / name)
             for part, first in ({"ceiling": new.ceiling} | ({"urgent": flagged} if old.sentences else {})).items():
                 (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(f"findings.{part}"))
-                array = np.float32([*first, *onnx.numpy_helper.to_array(tensor)[len(first) :]])
+                array = np.array([*first, *onnx.numpy_helper.to_array(tensor)[len(first) :]], "f")
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
             for entry in model.metadata_props:
                 entry.value = json.dumps(new.to_json()[entry.key])

@@ -108,11 +108,6 @@ def select(images: Sequence[Listed], views: int) -> tuple[list[int], list[Notice
     return order, [doubt for index in order for doubt in headers[index].doubts] + warnings
 
 
-def frontal_first(images: Sequence[tuple[str, str]]) -> tuple[str, ...]:
-    """Order (path, view) pairs so that the first two are a frontal and a lateral, where the study has both."""
-    return tuple(images[index][0] for index in ranked([row_header(view) for _, view in images]))
-
-
 def images_among(headers: Sequence[Header]) -> dict[int, Header]:
     """By their indices. Notes, and what they withdraw, are no part of a study."""
     withdrawn = {uid for header in headers for uid in header.withdraws if uid}

@@ -10,7 +10,6 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rrg.core.observations import NO_FINDING
 from rrg.metrics.clinical import counted_statuses, share
 from rrg.reading.facts import facts
 
@@ -52,22 +51,6 @@ def side_scores(
         "no_side": share(given == ""),
         "names_side": share(np.array([bool(_sides(draft, uncertain)) for draft in drafts])),
     }
-
-
-def opposite_sides(made: str, true: str, uncertain: str = "negative") -> int:
-    """How many one-sided findings of the reference a draft puts on the other side alone."""
-    return sum(given == _OPPOSITE[side] for given, side in _one_sided(made, true, uncertain))
-
-
-def places(text: str, uncertain: str = "negative") -> np.ndarray:
-    """The codes of each stated observation's side and zone, int8 [13, 2]. Several zones count as none."""
-    codes = np.zeros((NO_FINDING, 2), np.int8)
-    for (observation, kind), values in _items(text, uncertain).items():
-        if kind == "side":
-            codes[observation, 0] = SIDES.index(min(values))
-        elif kind == "zone" and len(values) == 1:
-            codes[observation, 1] = ZONES.index(min(values))
-    return codes
 
 
 @lru_cache(maxsize=2**16)

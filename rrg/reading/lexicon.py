@@ -84,7 +84,7 @@ PLURALS = {"opacity": "opacities", "pneumothorax": "pneumothoraces", "mass": "ma
 ALREADY_PLURAL = ("volumes", "changes", "wires", "clips")
 
 # ---- Denying findings ----
-# Each entry: its class in the grammar of rrg.reading.wording, its words, its topics, and what it denies if that is more.
+# Each entry: its class in the grammar of rrg.reading.wording, its words, its topics, and what else it denies.
 # At any one word, the earlier entry wins.
 
 _OUTLINE = r"(?: (?:size|silhouettes?|contours?))?"
@@ -146,11 +146,11 @@ TERMS: list[tuple[str, str, tuple[str, ...], tuple[str, ...]]] = [
     # The rest asserts nothing.
     (
         "q",
-        r"focal|large|definite|visible|visualized(?= pneumo| pleural)|suspicious|significant|acute|displaced|pulmonary|lung|alveolar",
+        r"focal|large|definite|visible|visualized(?= pneumo| pleural)|suspicious|significant|acute",
         (),
         (),
     ),
-    ("q", r"air ?space|areas? of", (), ()),
+    ("q", r"displaced|pulmonary|lung|alveolar|air ?space|areas? of", (), ()),
     (
         "d",
         r"(?:(?:in|for) )?(?:size|contour|caliber|appearance)(?: and (?:contour|configuration))?|bilaterally",

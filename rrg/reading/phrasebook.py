@@ -37,7 +37,7 @@ def make_phrasebook(patients: Mapping[str, int], min_count: int) -> tuple[Phrase
         for details in {*statement.details.lessened(), *statement.details._replace(side=(0, 2, 1, 3)[side]).lessened()}:
             for phrase in {statement._replace(details=details, hedged=hedged).phrase() for hedged in (False, True)}:
                 alike[phrase.states, phrase.hedged, phrase.details][phrase] += count
-    for finding, hedged, *codes in product(FINDINGS, (False, True), *[range(4)] * 3):
+    for finding, hedged, codes in product(FINDINGS, (False, True), product(range(4), repeat=3)):
         phrase = plain(finding, Details(*codes), hedged).phrase()
         alike.setdefault((finding, phrase.hedged, phrase.details), Counter([phrase]))
 

@@ -123,11 +123,3 @@ def select(found: Mapping[str, str], sections: str) -> Chosen:
     if findings and impression and not findings.endswith("."):
         findings += "."
     return Chosen(f"{findings} {impression}".strip(), impression, indication)
-
-
-def extract(report: str, sections: str) -> Chosen:
-    """The chosen sections of a whole MIMIC-CXR report, or nothing if it lacks them."""
-    found = parse_mimic(report)
-    if sections == "both" and "last_paragraph" in found:
-        found["findings"] = found["last_paragraph"]
-    return select(found, sections)

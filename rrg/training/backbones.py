@@ -64,8 +64,7 @@ def find_backbone(name: str, weights: str, image_size: int) -> Backbone:
     else:
         architecture, preprocessing, pretrained = _in_timm(name, image_size)
     if image_size:
-        resize = preprocessing.resize and round(preprocessing.resize * image_size / preprocessing.size)
-        preprocessing = replace(preprocessing, size=image_size, resize=resize)
+        preprocessing = replace(preprocessing, size=image_size)
 
     if weights == "random":
         return Backbone(architecture, preprocessing, None, "random")
@@ -137,20 +136,15 @@ def _described_by_files(name: str, image_size: int) -> tuple[Architecture, Prepr
 
 
 def _preprocessing(processor: Any) -> Preprocessing:
-    """A transformers image processor's settings, for rrg.images to apply without it."""
+    """A transformers image processor's size and scale, for rrg.images to apply to the whole image."""
     side = processor.size.get("shortest_edge") or processor.size.get("height")
-    if getattr(processor, "do_center_crop", False):
-        size, resize = processor.crop_size["height"], side
-    elif getattr(processor, "crop_pct", None) and side < 384:  # ConvNeXt's processor, which ResNets use too
-        size, resize = side, int(side / processor.crop_pct)
-    else:
-        size, resize = side, None
+    size = processor.crop_size["height"] if getattr(processor, "do_center_crop", False) else side
     # Processors scale pixels in many ways, so it is asked what it makes of black and of white.
     mode = "L" if processor.do_normalize and np.size(processor.image_mean) == 1 else "RGB"
     plain = [Image.new(mode, (side, side), colour) for colour in ("black", "white")]
     black, white = processor(plain, return_tensors="pt")["pixel_values"][:, :, size // 2, size // 2].double()
     mean, std = ((value / (white - black)).round(decimals=6).tolist() for value in (-black, 1))
-    return Preprocessing(size, resize, "bicubic" if processor.resample == 3 else "bilinear", _three(mean), _three(std))
+    return Preprocessing(size, None, "bicubic" if processor.resample == 3 else "bilinear", _three(mean), _three(std))
 
 
 def _three(values: Any) -> tuple[float, ...]:

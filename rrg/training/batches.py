@@ -13,12 +13,12 @@ from mpo import MPO
 from rrg.core.errors import UserError, log
 from rrg.core.phrasebook import FINDINGS
 from rrg.core.threads import read_ahead
-from rrg.data.datasets import load_dataset
 from rrg.data.label_tables import load_labels
 from rrg.data.loader import Loader, pixel_reader, shuffled_batches
-from rrg.data.naming import Naming
-from rrg.data.runs import recall
+from rrg.data.runs import load_with, recall
 from rrg.data.studies import Dataset, Record, Study
+from rrg.metrics.objectives import CLINICAL, DETAIL, parse_objectives
+from rrg.reading.language import language_warning, require_english
 from rrg.training.feature_cache import cache_features
 from rrg.training.processes import Ranks
 from rrg.training.references import References
@@ -108,12 +108,16 @@ def read_dataset(
         from rrg.data.download import download_iu
 
         download_iu(path)
-    reading = {"views": settings["views"], "sections": settings["sections"], "naming": Naming.of(settings)}
-    dataset = load_dataset(settings["dataset"], path, record=record, **reading)
+    dataset = load_with(settings, path, record=record)
     if ranks.first:
         ranks.wait()
     if settings["indication"] and not any(study.indication for study in dataset.splits["train"]):
         raise UserError(f"no training study in {path} has an indication; add that column, or --no-indication")
+    reports = [study.report for study in dataset.splits["train"]]
+    if settings["findings"] or not {*CLINICAL, DETAIL, "radcliq"}.isdisjoint(parse_objectives(settings["objectives"])):
+        require_english(reports, "train with --no-findings, and with --objectives that score words alone")
+    if doubt := language_warning(reports):
+        log.warning("%s", doubt)
     return dataset
 
 
@@ -143,11 +147,11 @@ def prepare_data(
         setup = repr((config.preprocessing, config.views))
         return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks), threads)
 
-    reported = (Labelled(inputs(studies), references.labels(studies)) for studies in (train, val))
+    learned, held = (Labelled(inputs(studies), references.labels(studies)) for studies in (train, val))
     if not unreported:
-        return Data(*reported)
+        return Data(learned, held)
     present = np.pad(labels, [(0, 0), (0, len(FINDINGS) - labels.shape[1])], constant_values=np.nan)
-    return Data(*reported, Labelled(inputs(unreported), np.pad(present[..., None], [(0, 0), (0, 0), (0, 3)])))
+    return Data(learned, held, Labelled(inputs(unreported), np.pad(present[..., None], [(0, 0), (0, 0), (0, 3)])))
 
 
 def jittered(pixels: Tensor) -> Tensor:

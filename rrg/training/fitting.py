@@ -1,6 +1,7 @@
 """What is fitted outright on validation: how sure the findings head is, its thresholds, and what is unfamiliar."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +32,7 @@ FALSE_ALARMS = 0.01
 
 @torch.no_grad()
 def gather(model: MPO, images: Loader, read: Callable[..., Tensor], most: int = 0) -> tuple[list[int], Tensor]:
-    """The indices of up to `most` readable studies, spread evenly, and what `read` makes of features and indications."""
+    """The indices of up to `most` readable studies, spread evenly, and what `read` makes of features and reasons."""
     every = -(-len(images.studies) // most) if most else 1
     indices, found = [], []
     for some, inputs in images.in_order(16, 0, every):
@@ -85,7 +86,12 @@ def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) 
         doubts[index] = ranked[(hidden < DENIED_URGENT).sum()].minimum(torch.tensor(LEAST_DOUBT).logit())
         urgent[index] = (2 * chances[index]).clamp(LEAST_DOUBT, 0.5).logit()
         flagged, cases = log_odds[:, index] >= urgent[index], true[:, index, 0] > 0
-        counts = {"studies": len(cases), "flagged": flagged.sum(), "cases": cases.sum(), "found": flagged[cases].sum()}
+        counts: dict[str, Any] = {
+            "studies": len(cases),
+            "flagged": flagged.sum(),
+            "cases": cases.sum(),
+            "found": flagged[cases].sum(),
+        }
         model.origin["urgent"][name] = {what: int(count) for what, count in counts.items()}
 
     details = _detail_calibration(found[..., 1:].unflatten(2, (-1, 3)), true[..., 1:].long(), usual[..., 1:].long())

@@ -87,7 +87,7 @@ def inherited(settings: Any, earlier: Values, usual: Values, typed: Values, by_r
                 "leave the flag out, or train another MLE stage"
             )
     is_same_set = earlier["dataset"] == typed["dataset"]
-    is_same_data = is_same_set and Path(typed.get("data", earlier["data"])).resolve() == Path(earlier["data"]).resolve()
+    is_same_data = is_same_set and Path((earlier | typed)["data"]).resolve() == Path(earlier["data"]).resolve()
     is_same_recipe = typed.get("recipe", earlier["recipe"]) == earlier["recipe"]
     passed_on, owner = {}, ""
     for setting in fields(settings):

@@ -25,7 +25,7 @@ CHANGEABLE = ("epochs", "steps", "patience", "lr", "backbone_lr", "lr_decay", "d
 def upgraded(settings: dict[str, Any]) -> dict[str, Any]:
     """A stage's settings, with what an earlier release did where it had no such setting."""
     is_default = settings["recipe"] == "default"
-    lacking = dict.fromkeys(("id_column", "image_column", "report_column", "image_root", "labels"), "")
+    lacking: dict[str, Any] = dict.fromkeys(("id_column", "image_column", "report_column", "image_root", "labels"), "")
     lacking |= {"backbone_depth": 0, "patch_grid": 0, "indication": False, "validate_every": 2000, "patience": 0}
     lacking |= {"kl": 0.003 * is_default, "balance": is_default, "small": False, "frontal_only": False}
     return lacking | settings | ({"threshold": 0.0} if "kl" not in settings and settings["threshold"] == 0.2 else {})

@@ -15,7 +15,6 @@ from rrg.reading.lexicon import REASONS
 from rrg.reading.phrasebook import make_phrasebook
 from rrg.reading.text import CLEANING, sentence_texts, tokenize
 from rrg.training.backbones import find_backbone
-from rrg.training.run_folder import upgraded
 
 SIZES = ("width", "layers", "heads", "feed_forward", "backbone_depth", "patch_grid")
 ADJUSTABLE = ("max_length", "views", "dropout", "patch_dropout", "fusion", "alpha")
@@ -27,7 +26,7 @@ def trained_with(checkpoint: Path) -> dict[str, Any]:
     """The settings of the stage that wrote a checkpoint."""
     if not (settings := read_checkpoint_description(checkpoint)["origin"].get("settings")):
         raise UserError(f"{checkpoint} does not say how it was trained; give --init a checkpoint that train.py wrote")
-    return upgraded(settings)
+    return settings
 
 
 def starting_model(settings: Mapping[str, Any], dataset: Dataset, start: Path | None) -> MPO:
@@ -46,6 +45,7 @@ def starting_model(settings: Mapping[str, Any], dataset: Dataset, start: Path | 
             raise UserError("the starting checkpoint has no findings head; train its MLE stage with --findings")
         model = earlier.altered(settings["findings"], **fields)
     else:
+        fields["preprocessing"] = replace(fields["preprocessing"], resize=None)  # a crop would cut off the apices
         known = earlier.config.vocabulary if earlier else ()
         model = MPO(Config(**fields, **_language(settings, dataset.splits["train"], known)))
     if earlier:
