@@ -1,11 +1,12 @@
 import random
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from rrg.core.errors import UserError
 from rrg.data import synthetic
-from rrg.data.synthetic import FINDINGS, Finding, choose_findings, describe, draw, generate
+from rrg.data.synthetic import FAINT, FINDINGS, SHADOWS, Finding, choose_findings, describe, draw, generate
 from rrg.reading.text import tokenize
 
 
@@ -20,10 +21,10 @@ def test_the_seed_fixes_every_byte(tmp_path):
     assert content(tmp_path / "a") == content(tmp_path / "b") != content(tmp_path / "c")
 
 
-def test_reports_are_short():
+def test_reports_fit_the_demos_length():
     rng = random.Random(0)
     lengths = [len(tokenize(describe(choose_findings(rng), rng))) for _ in range(2000)]
-    assert min(lengths) >= 15 and max(lengths) <= 30
+    assert min(lengths) >= 15 and max(lengths) < 48
 
 
 @pytest.mark.parametrize("name", FINDINGS)
@@ -39,14 +40,14 @@ def test_even_the_faintest_finding_shows_on_its_side(name, lateral):
         assert columns.mean() > 32  # the patient's left
 
 
-def test_only_faint_findings_go_unreported():
+@pytest.mark.parametrize("causes", SHADOWS.values())
+def test_a_shadow_looks_the_same_whatever_casts_it_and_no_cause_is_likely(causes):
+    assert len({draw([Finding(name, "left", FAINT)], 64, random.Random(0)).tobytes() for name in causes}) == 1
     rng = random.Random(0)
-
-    def reported(strength):
-        return np.mean(["left" in describe([Finding("effusion", "left", strength)], rng) for _ in range(500)])
-
-    assert reported(0.9) == 1
-    assert 0.55 < reported(0.1) < 0.75
+    drawn = [one for _ in range(2000) for one in choose_findings(rng) if one.name in causes and one.strength == FAINT]
+    counts = Counter(one.name for one in drawn)
+    assert counts.keys() == causes.keys() and max(counts.values()) < len(drawn) / 2
+    assert ["left" in describe([Finding(name, "left", FAINT)], rng) for name in causes] == [True, True, False]
 
 
 def test_a_failure_leaves_nothing(tmp_path, monkeypatch):

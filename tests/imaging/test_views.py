@@ -7,7 +7,7 @@ from pydicom import Dataset, uid
 from rrg.core.errors import UserError
 from rrg.core.preprocessing import Preprocessing
 from rrg.data.folders import find_studies
-from rrg.imaging.views import Listed, frontal_first, read_views, select
+from rrg.imaging.views import Listed, read_views, select
 
 AS_IS = Preprocessing(size=32)
 FRONT = phantom(32, 32)
@@ -96,10 +96,12 @@ def test_refusals(sources, reason):
 
 @pytest.mark.parametrize(
     "views, order",
-    [("LL,PA", "ba"), ("AP,AP,Lateral", "acb"), ("LATERAL,", "ba"), (",PA", "ba"), (",", "ab"), ("AP,PA", "ba")],
+    [("LL,PA", "ba"), ("AP,AP,Lateral", "ac"), ("LATERAL,", "ba"), (",PA", "ba"), (",", "ab"), ("AP,PA", "ba")],
 )
-def test_frontal_first(views, order):
-    assert frontal_first(list(zip("abc", views.split(","), strict=False))) == tuple(order)
+def test_a_manifests_views_are_read_frontal_first(views, order, tmp_path):
+    Image.fromarray(FRONT).save(path := tmp_path / "a.png")
+    chosen, _ = select([Listed(str(path), view) for view in views.split(",")], 2)
+    assert "".join("abc"[index] for index in chosen) == order
 
 
 def codes(views):

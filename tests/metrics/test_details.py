@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from rrg.core.observations import OBSERVATIONS
-from rrg.metrics.details import detail_counts, detail_f1, opposite_sides, places, side_scores
+from rrg.metrics.details import detail_counts, detail_f1, side_scores
 
 
 @pytest.mark.parametrize(
@@ -35,16 +34,9 @@ def test_what_drafts_make_of_one_sided_findings():
     drafts = ["Left effusion.", "Right effusion.", "Bilateral effusions.", "Effusion.", "No left effusion."]
     shares = {"true_side": 0.2, "opposite_side": 0.2, "both_sides": 0.2, "no_side": 0.4, "names_side": 0.6}
     assert side_scores(drafts, ["Left effusion. Bibasilar atelectasis."] * 5) == {"one_sided": 5, **shares}
-    assert [opposite_sides(draft, "Left effusion.") for draft in drafts] == [0, 1, 0, 0, 0]
-    assert opposite_sides("Right effusion.", "Bilateral effusions.") == 0
+    assert [side_scores([draft], ["Left effusion."])["opposite_side"] for draft in drafts] == [0, 1, 0, 0, 0]
+    assert side_scores(["Right effusion."], ["Bilateral effusions."])["one_sided"] == 0
     assert side_scores(["Left effusion."], ["Normal."]) == dict.fromkeys(shares) | {"one_sided": 0, "names_side": 1}
-
-
-def test_places_are_codes_of_stated_findings():
-    codes = places("RUL mass. Left upper and lower lobe opacities. Bibasilar atelectasis. Edema. No left effusion.")
-    assert (codes.dtype, codes.shape) == (np.int8, (13, 2))
-    placed = {OBSERVATIONS[index]: row for index, row in enumerate(codes.tolist()) if any(row)}
-    assert placed == {"Lung Lesion": [1, 1], "Lung Opacity": [2, 0], "Atelectasis": [3, 3]}
 
 
 def test_a_hedged_finding_counts_in_both_texts_if_asked():
@@ -54,6 +46,4 @@ def test_a_hedged_finding_counts_in_both_texts_if_asked():
     assert detail_counts(plain, hedged, "positive") == (2, 2, 3)
     assert side_scores([hedged], [hedged])["one_sided"] == 0
     assert side_scores([hedged], [hedged], "positive")["true_side"] == 1
-    assert [opposite_sides("Right effusion.", hedged, how) for how in ("negative", "positive")] == [0, 1]
-    assert not places(hedged).any()
-    assert places(hedged, "positive")[OBSERVATIONS.index("Pleural Effusion")].tolist() == [2, 0]
+    assert side_scores(["Right effusion."], [hedged], "positive")["opposite_side"] == 1

@@ -7,10 +7,12 @@ from hypothesis import strategies as st
 
 from rrg.core.errors import UserError
 from rrg.core.vocabulary import END, UNKNOWN, Vocabulary
+from rrg.data.studies import Study
 from rrg.reading.facts import facts
 from rrg.reading.language import language_warning, require_english
 from rrg.reading.layout import plain_sentences
 from rrg.reading.text import CLEANING, readable, sentences, tokenize
+from rrg.training.start import _language
 
 PIECES = ["No", "effusion", "T11", "4.5", "cm", "1.", "2)", "s/p", "___", "Dr.", "é", *" \n.,;:?/-%<'()"]
 reports = st.lists(st.sampled_from(PIECES) | st.just(" "), max_size=30).map("".join) | st.text(max_size=60)
@@ -113,14 +115,14 @@ def test_clinical_cleaning_is_idempotent(text):
 
 @given(st.lists(st.sampled_from(["no", "edema", "rare", "."]), max_size=12), st.integers(2, 12))
 def test_encoding_cuts_and_maps_unknown_words(tokens, max_length):
-    vocabulary = Vocabulary.build([["no", "edema", "."]] * 2 + [["rare"]], min_count=2)
+    vocabulary = Vocabulary([".", UNKNOWN, "edema", "no"])
     ids = vocabulary.encode(tokens, max_length)
     assert vocabulary.decode(ids) == [UNKNOWN if token == "rare" else token for token in tokens][: max_length - 1]
     assert (ids[-1] == END) == (len(tokens) < max_length - 1)
 
 
 def test_placeholders_are_unknown_and_deidentified_words():
-    vocabulary = Vocabulary.build([["xxxx", "___", "x-xxxx", "lung"]], min_count=1)
+    vocabulary = Vocabulary([UNKNOWN, "xxxx", "___", "x-xxxx", "lung"])
     assert set(vocabulary.decode(vocabulary.placeholders())) == {UNKNOWN, "xxxx", "___", "x-xxxx"}
 
 
@@ -234,8 +236,11 @@ def test_signs_in_plain_text_are_no_markup():
 
 def test_the_iu_vocabulary_and_published_references_are_rebuilt(shared_data):
     splits = json.loads((shared_data / "iu" / "annotation.json").read_text())
-    train, test = ([tokenize(study["report"], "r2gen-iu") for study in splits[name]] for name in ("train", "test"))
-    vocabulary = Vocabulary.build(train, min_count=3)
+    train = [Study(study["id"], (), study["report"]) for study in splits["train"]]
+    settings = {"dataset": "iu", "text": "r2gen", "min_count": 3, "findings": False, "indication": False}
+    language = _language(settings, train, known=())
+    test = [tokenize(study["report"], language["cleaning"]) for study in splits["test"]]
+    vocabulary = Vocabulary(language["vocabulary"])
     assert len(vocabulary.tokens) == 760
     assert vocabulary.encode([".", UNKNOWN], 60) == [1, 18, END]
 

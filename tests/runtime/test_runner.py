@@ -7,7 +7,7 @@ import pytest
 from checkout import ROOT
 from fake_dicom import phantom
 
-from rrg import UserError
+from rrg import Reporter, UserError
 from rrg.imaging.views import read_views
 from rrg.runtime import runner
 from rrg.runtime.exported import read_description
@@ -33,6 +33,29 @@ def test_a_build_without_cuda_runs_on_the_cpu_without_a_warning(monkeypatch, cap
         runner.Runner(MODEL, "cuda")
 
 
+def test_cuda_that_opens_but_fails_at_first_use_is_left_for_the_cpu_only_under_auto(monkeypatch, caplog):
+    open_session = runner.open_session
+
+    def without_cudnn(*_):
+        raise RuntimeError("cuDNN is unavailable\nand a stack trace")
+
+    def opened(path, device, *rest, **more):
+        session = open_session(path, "cpu", *rest, **more)
+        if device == "cuda":  # the encoder's outputs are bound before anything runs
+            session.io_binding = lambda: SimpleNamespace(bind_cpu_input=lambda *_: None, bind_output=lambda *_: None)
+            session.run_with_iobinding = without_cudnn
+        return session
+
+    monkeypatch.setattr(runner.ort, "get_available_providers", lambda: [runner.CUDA, runner.CPU])
+    monkeypatch.setattr(runner, "_load_cuda", lambda: None)
+    monkeypatch.setattr(runner, "open_session", opened)
+    reporter, image = Reporter(MODEL), MODEL / "test_input.png"
+    assert caplog.messages == ["running on the CPU: it fails at first use (cuDNN is unavailable)"]
+    assert reporter.device == "cpu" and reporter(image) == Reporter(MODEL, device="cpu")(image)
+    with pytest.raises(UserError, match=r"CUDA was asked for, but it fails at first use \(cuDNN is unavailable\);"):
+        Reporter(MODEL, device="cuda")
+
+
 def test_no_run_falls_back_though_onnxruntime_ignores_the_argument(monkeypatch):
     session = runner.ort.InferenceSession
     monkeypatch.setattr(runner.ort, "InferenceSession", lambda *arguments, **_: session(*arguments))
@@ -46,8 +69,8 @@ def test_on_cuda_no_image_is_dropped_and_the_reports_are_the_same(drawings, monk
     keep = stepper.keep
     monkeypatch.setattr(stepper, "keep", lambda self, images: dropped.append(images) or keep(self, images))
     expected, on_cpu = graphs.read(pixels, np.eye(2), 3, 36), len(dropped)
-    monkeypatch.setattr(runner, "Stepper", lambda _, *rest: stepper(graphs, *rest))
-    found = runner.Runner.read(SimpleNamespace(device="cuda"), pixels, np.eye(2), 3, 36)
+    as_cuda = SimpleNamespace(device="cuda", rows=graphs.rows, begin=graphs.begin)
+    found = runner.Runner.read(as_cuda, pixels, np.eye(2), 3, 36)
     assert len(dropped) == on_cpu > 0
     assert [one.hypotheses[0].ids for one in found] == [one.hypotheses[0].ids for one in expected]
 

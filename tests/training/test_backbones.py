@@ -69,7 +69,7 @@ def saved_by_its_library(kind, folder):
 
 def loaded(name, weights="pretrained", size=32, depth=0):
     backbone = find_backbone(str(name), str(weights), size)
-    network, _ = build_backbone(backbone.architecture, backbone.preprocessing.size, depth)
+    network, _ = build_backbone(backbone.backbone, backbone.preprocessing.size, depth)
     backbone.load_into(network)
     return network.eval()
 
@@ -124,7 +124,7 @@ def test_tensors_are_stored_under_names_that_transformers_reads_back(kind, tmp_p
 @pytest.mark.parametrize("kind", USUAL)
 def test_a_backbone_trains_and_opens_without_its_folder(kind, drawings, tmp_path):
     saved_by_its_library(kind, tmp_path / kind)
-    flags = f"{SIZES} --image-size 64 --backbone {tmp_path / kind} --weights pretrained --steps 1"
+    flags = f"{SIZES} --image-size 64 --backbone {tmp_path / kind} --backbone-depth 0 --weights pretrained --steps 1"
     succeed(train, f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} {flags}")
     before = loaded(tmp_path / kind, size=64).parameters()
     shutil.rmtree(tmp_path / kind)
@@ -141,7 +141,7 @@ def test_a_backbone_trains_and_opens_without_its_folder(kind, drawings, tmp_path
 def test_a_timm_model_is_found_by_name(name, size, shape):
     backbone = find_backbone(name, "random", size)
     side = backbone.preprocessing.size
-    network, channels = build_backbone(backbone.architecture, side)
+    network, channels = build_backbone(backbone.backbone, side)
     assert run_backbone(network, torch.zeros(2, 3, side, side)).shape[1:] == shape and channels == shape[0]
 
 
@@ -178,7 +178,7 @@ def test_pixels_get_the_scale_of_the_weights(name, weights, state, scale, monkey
 
 
 def test_openais_clip_keeps_its_own_activation():
-    arguments = find_backbone("vit_base_patch32_clip_224.openai", "random", 32).architecture
+    arguments = find_backbone("vit_base_patch32_clip_224.openai", "random", 32).backbone
     network, _ = build_backbone(arguments | {"depth": 1}, 32)
     assert type(network.blocks[0].mlp.act).__name__ == "QuickGELU"
 
