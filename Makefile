@@ -15,9 +15,8 @@ PORT ?= 8000
 demo: .venv/installed
 	$(PYTHON) train.py --stage mle $(DEMO)
 	$(PYTHON) train.py --stage rl --dataset synthetic --lr 1e-3
-	$(PYTHON) export.py --run runs/synthetic --out $(MODEL) --findings --maps
-	image=$$($(PYTHON) examples/borderline.py $(MODEL) data/synthetic/images) && echo $$image && \
-		$(PYTHON) infer.py $$image --model $(MODEL) --pref 1,0 --pref 0,1
+	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
+	$(PYTHON) infer.py $(MODEL)/test_input.png --model $(MODEL) --pref 1,0 --pref 0,1
 
 # Serves examples/ alone, and to this machine alone.
 page:

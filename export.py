@@ -6,6 +6,8 @@
 docs/export.md is the contract of what is written.
 """
 
+import atexit
+import gc
 import hashlib
 import random
 from dataclasses import replace
@@ -21,7 +23,7 @@ from rrg.cli import PATH, Command, beam_option, section
 from rrg.core.errors import UserError, log
 from rrg.core.files import write_bytes, write_text
 from rrg.core.folders import atomic_folder
-from rrg.core.phrasebook import FINDINGS, Phrase
+from rrg.core.phrasebook import FINDINGS
 from rrg.core.preference import uniform
 from rrg.core.search import Stepper, beam_search
 from rrg.data import synthetic
@@ -30,7 +32,7 @@ from rrg.data.naming import Naming, naming_options
 from rrg.data.runs import held_out, load_run_dataset
 from rrg.data.tables import read_text
 from rrg.evaluation.checkpoint import describe
-from rrg.exporting.assembly import joined, with_search
+from rrg.exporting.assembly import two_graphs, with_search
 from rrg.exporting.card import model_card, scores_of, terms
 from rrg.exporting.checks import check_int8
 from rrg.exporting.folder import complete, made_up_indications
@@ -41,7 +43,7 @@ from rrg.reading import phrases
 from rrg.reading.phrasebook import printed, signed_off
 from rrg.reading.text import readable
 from rrg.runtime import exported, runner
-from rrg.runtime.exported import SEEN, Description
+from rrg.runtime.exported import PHRASEBOOK, Description
 from rrg.training.run_folder import find_checkpoint
 
 # The largest difference from PyTorch. int8 is judged on validation studies instead.
@@ -49,6 +51,7 @@ TOLERANCES = {
     "a log-probability": {"fp32": 2e-3, "fp16": 0.25},
     "a finding or the unfamiliarity": {"fp32": 2e-3, "fp16": 0.02},
 }
+PRECISIONS = ("fp32", "fp16", "int8")
 CALIBRATION_STUDIES, VALIDATION_STUDIES = 64, 500
 TOLD = ("dataset", "stage", "recipe", "labeler", "backbone", "cleaning", "checkpoint_sha256", "sections", "max_length")
 
@@ -60,9 +63,7 @@ TOLD = ("dataset", "stage", "recipe", "labeler", "backbone", "cleaning", "checkp
 @click.option("--phrasebook", type=PATH, help="An export's phrasebook.txt, less the sentences that are struck from it.")
 @click.option("--findings", is_flag=True, help="Refuse a model that has no findings head. One that has it exports it.")
 @click.option("--maps", is_flag=True, help="The same for the findings' maps.")
-@click.option(
-    "--precision", type=click.Choice(["fp32", "fp16", "int8"]), default="fp32", help="fp16 for GPUs, int8 for CPUs."
-)
+@click.option("--precision", type=click.Choice(PRECISIONS), default="fp32", help="fp16 for GPUs, int8 for CPUs.")
 @beam_option
 @section("For int8")
 @click.option("--allow-loss", is_flag=True, help="Export even if it loses more than 0.02 on validation.")
@@ -84,11 +85,13 @@ def main(
     checkpoint = find_checkpoint(run)
     model = with_sentences(MPO.load(checkpoint), phrasebook)
     model.bar_placeholders()
-    description = describe_export(model, checkpoint, precision, beam, is_signed_off=bool(phrasebook))
+    description = describe_export(model, checkpoint, precision, beam, bool(phrasebook))
     if (findings and not description.observations) or (maps and not description.maps):
         lacking = "maps" if description.observations else "findings head"
         raise UserError(f"{checkpoint} has no {lacking}; leave the flag out, or train again with the default recipe")
     exported.check_replaceable(out, description.synthetic)
+    if not phrasebook and exported.is_reviewed(out):
+        raise UserError(f"{out / PHRASEBOOK} has been reviewed; keep it with --phrasebook, or choose another --out")
     if precision == "int8":
         calibration, validation = real_images(model, checkpoint, data, naming)
     log.info("tracing the graphs")
@@ -106,7 +109,7 @@ def main(
             checks |= check_int8(exact, graphs, validation, description, allow_loss)
         write_bytes(folder / exported.PREPROCESS, preprocess_graph(description.preprocessing).SerializeToString())
         if model.phrasebook:
-            write_text(folder / exported.PHRASEBOOK, "".join(f"{printed(one)}\n" for one in model.config.phrasebook))
+            write_text(folder / PHRASEBOOK, "".join(f"{printed(one)}\n" for one in model.config.phrasebook))
         listed = [f"- {name}: {value:.4g}" for name, value in checks.items()]
         complete(folder, graphs, description, model_card(description, scores_of(checkpoint, description), listed))
     log.info("\n".join(listed))
@@ -119,33 +122,24 @@ def with_sentences(model: MPO, listed: Path | None) -> MPO:
         if listed:
             raise UserError("this model has no phrasebook; train it with the default recipe, or leave out --phrasebook")
         return model
-    gives = (model.findings.detail_slope[..., 0] != 0).numpy()
-
-    def is_reachable(one: Phrase) -> bool:
-        return not one.states or all(gives[FINDINGS.index(one.states)] >= np.array(one.details, bool))
-
-    book = (
-        signed_off(model.config.phrasebook, read_text(listed).splitlines(), listed)
-        if listed
-        else model.config.phrasebook
-    )
-    fewer = model.altered(with_head=True, phrasebook=tuple(filter(is_reachable, book)))
+    book = model.config.phrasebook
+    gives = dict(zip(FINDINGS, model.findings.detail_slope[..., 0].numpy() != 0, strict=True))
+    if listed:  # a spreadsheet quotes some lines, and may add empty cells
+        book = signed_off(book, [line.strip(' \t",;') for line in read_text(listed).splitlines()], listed)
+    book = tuple(one for one in book if not one.states or all(gives[one.states] >= np.sign(one.details)))
+    fewer = model.altered(with_head=True, phrasebook=book)
     fewer.load_state_dict(model.state_dict())
     return fewer.eval()
 
 
-def describe_export(
-    model: MPO, checkpoint: Path, precision: str, beam: int, is_signed_off: bool = False
-) -> Description:
+def describe_export(model: MPO, checkpoint: Path, precision: str, beam: int, is_reviewed: bool) -> Description:
     """An export travels, so it tells only some of the settings."""
     own, origin = describe(model, checkpoint, beam), model.origin
     if "settings" not in origin:
         raise UserError(f"{checkpoint} does not say how it was trained; export a checkpoint of train.py")
     if beam > len(model.vocabulary):
         raise UserError(f"--beam {beam} is more than the model's {len(model.vocabulary)} tokens; use a smaller one")
-    training = {name: own.training[name] for name in TOLD} | {
-        name: origin[name] for name in ("weights", "layout", "studies")
-    }
+    training = {name: (own.training | origin)[name] for name in (*TOLD, "weights", "layout", "studies")}
     training |= {
         "backbone": Path(training["backbone"]).name,
         "terms": terms(origin),
@@ -154,7 +148,7 @@ def describe_export(
         "held_out": held_out(own.training, checkpoint),
     }
     name = f"mpo-{training['dataset']}-{training['stage']}-{training['checkpoint_sha256'][:8]}-{precision}"
-    if is_signed_off:
+    if is_reviewed:
         training["phrasebook_sha256"] = hashlib.sha256(repr(model.config.phrasebook).encode()).hexdigest()
         name += f"-{training['phrasebook_sha256'][:8]}"
     patterns = ("|".join(filter(None, [phrases.FINDINGS[one], phrases.PARTS.get(one)])) for one in own.observations)
@@ -170,14 +164,10 @@ def describe_export(
 
 
 def write_graphs(folder: Path, parts: Parts, description: Description) -> runner.Runner:
-    given = [port.name for part in (parts.encoder, parts.head) if part for port in part.graph.output]
-    outputs = [port.name for port in parts.decoder.graph.input if port.name in given] + [
-        one for one in SEEN if one in given
-    ]
-    encoder = joined([part for part in (parts.backbone, parts.head, parts.encoder) if part], outputs)
+    encoder, decoder = two_graphs(parts)
     write_bytes(folder / exported.ENCODER, encoder.SerializeToString())
-    write_bytes(folder / exported.DECODER, parts.decoder.SerializeToString())
-    write_bytes(folder / exported.WHOLE, with_search(encoder, parts.decoder, description).SerializeToString())
+    write_bytes(folder / exported.DECODER, decoder.SerializeToString())
+    write_bytes(folder / exported.WHOLE, with_search(encoder, decoder, description).SerializeToString())
     return runner.Runner(folder, "cpu")
 
 
@@ -253,4 +243,6 @@ def real_images(model: MPO, checkpoint: Path, data: Path | None, naming: Naming)
 
 
 if __name__ == "__main__":
+    gc.set_threshold(1_000_000)  # or seconds go into sweeping what the tracer makes, as it runs and at exit
+    atexit.register(gc.freeze)
     main()

@@ -3,17 +3,22 @@
 This is the only second copy of the search. export.py and the tests hold it to the first.
 """
 
+import copy
 import json
 from collections.abc import Sequence
 from string import Template
+from typing import Any
 
-from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, compose, helper, parser
-from onnxscript.optimizer import remove_unused_nodes
+import numpy as np
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, compose, helper, numpy_helper, parser
 
 from rrg.core.observations import NO_FINDING
+from rrg.exporting.tracing import Parts
 from rrg.runtime.exported import SEEN, Description
 
-# Before the loop. The encoder's names begin with e_. Every study starts with `beam` rows, and only the first is open.
+_PORTS_STAY: dict[str, Any] = dict.fromkeys(["rename_inputs", "rename_outputs", "rename_value_infos"], False)
+
+# Before the loop. Every study starts with `beam` rows, and only the first is open.
 _START = Template("""
 start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] preference)
     => (int64[batch, $max_length] tokens, float[batch] score)
@@ -22,15 +27,13 @@ start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] pref
  int64 width = {$beam}, int64 steps = {$max_length},
  int64 zero = {0}, int64 one = {1}, float never = {-1e30}, float no_lead = {0}>
 {
-    e_pixels = Identity(pixels)
-    e_preference = Unsqueeze(preference, axis1)
+    preferences = Unsqueeze(preference, axis1)
     batch = Shape<end = 1>(pixels)
     rows = Mul(batch, beam)
     row_count = Squeeze(rows)
     first_rows = Range(zero, row_count, width)
     offsets = Reshape(first_rows, column)
-    parents0 = Range(zero, row_count, one)
-    tokens0 = Expand(zero, rows)
+    zeros = Expand(zero, rows)
     beams = Range(zero, width, one)
     closed = Greater(beams, zero)
     first_only = Where(closed, never, no_lead)
@@ -48,27 +51,17 @@ start (uint8[batch, $views, $size, $size] pixels, float[batch, $objectives] pref
 }
 """)
 
-_NO_PAST = Template("""
-no_past () => ()
-{
-    ${name}_row = Constant<value_ints = [$shape]>()
-    ${name}_shape = Concat<axis = 0>(rows, ${name}_row)
-    ${name}_zeros = ConstantOfShape(${name}_shape)
-    ${name}_0 = Cast<to = $type>(${name}_zeros)
-}
-""")
-
-# One turn of the loop, after the decoder graph, whose names begin with d_, has given d_log_probs and d_candidates.
+# One turn of the loop, after the decoder has given its log_probs and candidates.
 _TURN = """
 turn (int64 step, bool going, int64[B, L] best, float[B, 1] best_score,
-      int64[R] d_tokens, int64[R] d_parents, float[B, K] scores, int64[R, L] history)
+      int64[R] last_tokens, int64[R] parents, float[B, K] scores, int64[R, L] history)
     => (bool still_going, int64[B, L] next_best, float[B, 1] next_best_score,
         int64[R] next_tokens, int64[R] next_parents, float[B, K] next_scores, int64[R, L] next_history)
 {
-    log_probs = Slice(d_log_probs, axis0, beam, axis1)
-    ids = Slice(d_candidates, axis0, beam, axis1)
+    best_log_probs = Slice(log_probs, axis0, beam, axis1)
+    ids = Slice(candidates, axis0, beam, axis1)
     score_column = Reshape(scores, column)
-    row_totals = Add(score_column, log_probs)
+    row_totals = Add(score_column, best_log_probs)
     totals = Reshape(row_totals, by_pair)
     pair_ids = Reshape(ids, by_pair)
     chosen_scores, chosen = TopK<axis = 1>(totals, beam)
@@ -102,61 +95,68 @@ turn (int64 step, bool going, int64[B, L] best, float[B, 1] best_score,
 """
 
 
-def joined(parts: Sequence[ModelProto], outputs: Sequence[str]) -> ModelProto:
-    """One graph that gives these outputs. Its inputs are those that no part gives."""
-    graph = helper.make_graph([], "joined", [], [])
-    given: dict[str, ValueInfoProto] = {}
-    for number, part in enumerate(parts):
-        own = compose.add_prefix_graph(part.graph, f"p{number}_", rename_inputs=False, rename_outputs=False)
-        graph.input.extend(port for port in own.input if port.name not in given)
-        given |= {port.name: port for port in (*own.input, *own.output)}
+def two_graphs(parts: Parts) -> tuple[ModelProto, ModelProto]:
+    """encoder.onnx and decoder.onnx."""
+    present = [port.name for part in (parts.decoder, parts.choice) for port in part.graph.output]
+    outputs = ["log_probs", "candidates", *(name for name in present if name.startswith("present_"))]
+    decoder = _joined(parts, ["decoder", "choice"], outputs)
+    wanted = [*(port.name for port in decoder.graph.input), *SEEN]
+    return _joined(parts, ["backbone", "head", "encoder"], wanted), decoder
+
+
+def _joined(parts: Parts, names: Sequence[str], outputs: Sequence[str]) -> ModelProto:
+    """One graph with those of the outputs that these parts give. Its inputs are those that none of them gives."""
+    graph = helper.make_graph([], names[-1], [], [])
+    given: dict[str, Any] = {}
+    models = {name: part for name in names if (part := getattr(parts, name))}
+    for name, part in models.items():
+        own = compose.add_prefix_graph(part.graph, f"{name}_", **_PORTS_STAY)
+        known = {*given, *(port.name for port in graph.input)}
+        graph.input.extend(port for port in own.input if port.name not in known)
+        given |= {port.name: port for port in own.output}
         graph.node.extend(own.node)
         graph.initializer.extend(own.initializer)
         graph.value_info.extend(own.value_info)
-    graph.output.extend(given[name] for name in outputs)
-    model = _model(graph, parts)
-    remove_unused_nodes(model)
-    return model
+    graph.output.extend(given[name] for name in outputs if name in given)
+    return _model(graph, list(models.values()))
 
 
 def with_search(encoder: ModelProto, decoder: ModelProto, description: Description) -> ModelProto:
-    first, step = compose.add_prefix_graph(encoder.graph, "e_"), compose.add_prefix_graph(decoder.graph, "d_")
-    pasts = [port for port in step.input if port.name.startswith("d_past_")]
-    presents = [port for port in step.output if port.name.startswith("d_present_")]
+    """report.onnx."""
     sizes = {"size": description.preprocessing.size, "objectives": len(description.objectives)}
-    sizes |= {"pairs": description.beam**2}
-    graph, turn = parser.parse_graph(_START.substitute(vars(description) | sizes)), parser.parse_graph(_TURN)
+    graph = parser.parse_graph(_START.substitute(vars(description) | sizes, pairs=description.beam**2))
+    graph.input.extend(encoder.graph.input[2:])  # the indication
+    graph.node.extend(_renamed(encoder, preference="preferences", calls="all_calls"))
+    graph.initializer.extend(encoder.graph.initializer)
+    graph.output.extend(port for port in encoder.graph.output if port.name in SEEN and port.name != "calls")
+    if description.sentences:  # those at the one preference
+        graph.node.append(helper.make_node("Squeeze", ["all_calls", "axis1"], ["calls"]))
+        graph.output.append(helper.make_tensor_value_info("calls", TensorProto.INT64, ["batch", NO_FINDING]))
 
-    body = helper.make_graph(
-        [*step.node, *turn.node], "turn", [*turn.input, *pasts], [*turn.output, *presents], step.initializer
-    )
-    working = ["tokens0", "parents0", "scores0", "history0", *(f"{port.name}_0" for port in pasts)]
-    for port in pasts:
-        kind = port.type.tensor_type
-        shape = ", ".join(str(axis.dim_value) for axis in kind.shape.dim[1:])
-        graph.node.extend(
-            parser.parse_graph(_NO_PAST.substitute(name=port.name, shape=shape, type=kind.elem_type)).node
-        )
-    results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(working)))]
-    for port in encoder.graph.input[2:]:  # the indication
-        graph.input.append(port)
-        graph.node.append(helper.make_node("Identity", [port.name], [f"e_{port.name}"]))
-    graph.node.extend(first.node)
-    for port in encoder.graph.output:
-        if port.name == "calls":  # of the one preference
-            graph.node.append(helper.make_node("Squeeze", ["e_calls", "axis1"], ["calls"]))
-            graph.output.append(helper.make_tensor_value_info("calls", TensorProto.INT64, ["batch", NO_FINDING]))
-        elif port.name in SEEN:
-            graph.node.append(helper.make_node("Identity", [f"e_{port.name}"], [port.name]))
-            graph.output.append(port)
-        else:
-            graph.node.append(helper.make_node("Identity", [f"e_{port.name}"], [f"d_{port.name}"]))
-    graph.node.append(helper.make_node("Loop", ["steps", "go", "best0", "best_score0", *working], results, body=body))
+    turn, carried = parser.parse_graph(_TURN), ["zeros", "zeros", "scores0", "history0"]
+    inputs, outputs = [*turn.input], [*turn.output, *decoder.graph.output[2:]]
+    for port in decoder.graph.input:
+        if port.name.startswith("past_"):  # at first one row, of no length, which all rows continue
+            kind = port.type.tensor_type
+            shape = [1, *(axis.dim_value for axis in kind.shape.dim[1:])]
+            nothing = np.zeros(shape, helper.tensor_dtype_to_np_dtype(kind.elem_type))
+            graph.initializer.append(numpy_helper.from_array(nothing, f"no_{port.name}"))
+            inputs, carried = [*inputs, port], [*carried, f"no_{port.name}"]
+    nodes = [*_renamed(decoder, tokens="last_tokens"), *turn.node]
+    body = helper.make_graph(nodes, "turn", inputs, outputs, decoder.graph.initializer)
+    results = ["tokens", "final_score", *(f"unused_{index}" for index in range(len(carried)))]
+    graph.node.append(helper.make_node("Loop", ["steps", "go", "best0", "best_score0", *carried], results, body=body))
     graph.node.append(helper.make_node("Reshape", ["final_score", "flat"], ["score"]))
-    graph.initializer.extend(first.initializer)
     model = _model(graph, [encoder, decoder])
     helper.set_model_props(model, {name: json.dumps(value) for name, value in description.to_json().items()})
     return model
+
+
+def _renamed(model: ModelProto, **names: str) -> list[NodeProto]:
+    nodes = copy.deepcopy([*model.graph.node])
+    for edges in (edges for node in nodes for edges in (node.input, node.output)):
+        edges[:] = [names.get(name, name) for name in edges]
+    return nodes
 
 
 def _model(graph: GraphProto, parts: Sequence[ModelProto]) -> ModelProto:

@@ -54,6 +54,8 @@ def model_card(description: Description, scores: Sequence[str], checks: Sequence
         "It has not been validated on any site, device or population but those named here.",
         *([MAPS] if description.maps else []),
     ]
+    if limit := description.unfamiliarity_limit:
+        limits.append(f"An image is flagged above an unfamiliarity of {limit:.3f}. A mirrored one looks familiar.")
     paragraphs = [
         [f"# {_text(description.id)}"],
         [PURPOSE],
@@ -87,14 +89,9 @@ def scores_of(checkpoint: Path, description: Description) -> list[str]:
     lines = [_text(conditions), "", Table("", ["Preference", *map(title, SCORES)], rows).markdown()]
     for warning in results["warnings"]:  # a card travels, and a warning names studies in its brackets
         lines += ["", "Warning: " + _text(re.sub(r" \(.*\)", "", warning, flags=re.DOTALL))]
-    if description.observations and results.get("findings"):
-        lines += [
-            "",
-            "The findings' probabilities, on the same studies:",
-            "",
-            auc_table(results["findings"]).markdown(),
-        ]
-    if description.observations and results.get("unfamiliar") is not None:
+    if findings := results.get("findings"):
+        lines += ["", "The findings' probabilities, on the same studies:", "", auc_table(findings).markdown()]
+    if results.get("unfamiliar") is not None:
         lines += ["", f"False alarms: {results['unfamiliar']:.1%} of these studies are flagged as unfamiliar."]
     return lines
 
@@ -126,9 +123,6 @@ def _thresholds(description: Description) -> list[str]:
         "A preference mixes their log-odds. Above its ceiling a finding is to be stated at every preference.",
         "",
         Table("", header, rows).markdown(),
-        "",
-        f"An image is flagged above an unfamiliarity of {description.unfamiliarity_limit:.3f}. One that is not flagged "
-        "may still be wrong: a mirrored radiograph, for one, looks familiar.",
     ]
 
 
@@ -137,13 +131,10 @@ def _urgent(description: Description) -> list[str]:
     for name, least in description.urgent.items():
         lines.append(f"- {name}: a study is marked from a probability of {least:.3f}, at every preference.")
         if counts := description.training["urgent"].get(name):
-            sensitivity = (
-                f"a sensitivity of {counts['found'] / counts['cases']:.0%}" if counts["cases"] else "no measure"
-            )
-            lines[-1] += (
-                f" That marked {counts['flagged']:,} of the {counts['studies']:,} studies on which it was set, and "
-                f"{counts['found']:,} of their {counts['cases']:,} cases: {sensitivity}."
-            )
+            found, cases = counts["found"], counts["cases"]
+            lines[-1] += f" That marked {counts['flagged']:,} of the {counts['studies']:,} studies on which it was set"
+            lines[-1] += f", and {found:,} of their {cases:,} cases: "
+            lines[-1] += f"a sensitivity of {found / cases:.0%}." if cases else "no measure."
     return [*lines, "", "**The mark's absence clears nobody.** It only says which studies to read first."]
 
 

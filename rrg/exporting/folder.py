@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-from PIL import Image
 from scipy.special import logit
 
 from rrg.core.errors import UserError
@@ -19,14 +18,16 @@ from rrg.core.files import write_bytes, write_json, write_text
 from rrg.core.folders import atomic_folder
 from rrg.core.preference import uniform
 from rrg.core.vocabulary import END, Vocabulary, indication_ids, indication_words
-from rrg.data import synthetic
-from rrg.documents.report import stated
+from rrg.data.synthetic import FAINT, Finding, draw
 from rrg.exporting.card import checks_of, model_card
 from rrg.imaging.views import read_views
 from rrg.reading.text import readable
 from rrg.runtime import exported
 from rrg.runtime.exported import Description
 from rrg.runtime.runner import Runner, open_session
+
+# Only a clinical preference names these, so the demo and the page show the preference's effect on them.
+SHADOWS = [Finding("effusion", "left", FAINT), Finding("nodule", "right", FAINT, height=-0.15)]
 
 
 def complete(folder: Path, graphs: Runner, description: Description, card: str) -> None:
@@ -88,7 +89,7 @@ def _write_test_case(folder: Path, graphs: Runner, description: Description) -> 
     indication = made_up_indications(description.vocabulary, description.indication)[0]
     ids = indication_ids([indication], vocabulary, description.indication)
     for seed in range(1 if description.precision == "fp32" else 5):  # coarse rounding can tip a near tie
-        image = _borderline(graphs, description, seed)
+        image = draw(SHADOWS, 320, random.Random(seed))
         pixels = read_views([image], description.views, description.preprocessing).pixels[None]
         (reading,) = graphs.read(pixels, weights, description.beam, description.max_length, ids)
         (found,) = reading.hypotheses
@@ -111,19 +112,3 @@ def _write_test_case(folder: Path, graphs: Runner, description: Description) -> 
     image.save(folder / exported.TEST_IMAGE)
     write_bytes(folder / exported.TEST_PIXELS, pixels.tobytes())
     write_json(folder / exported.TEST_EXPECTED, expected)
-
-
-def _borderline(graphs: Runner, description: Description, seed: int) -> Image.Image:
-    """A drawn effusion, faded until only some preferences state it, if it can be. The page opens with it."""
-    effusion = synthetic.Finding("effusion", "left", 0.8)
-    clear, plain = (synthetic.draw(findings, 320, random.Random(seed)) for findings in ([], [effusion]))
-    corners, vocabulary, share = np.eye(len(description.objectives)), Vocabulary(description.vocabulary), 0.5
-    for halving in range(2, 9):
-        image = Image.blend(clear, plain, share)
-        pixels = read_views([image], description.views, description.preprocessing).pixels[None]
-        (reading,) = graphs.read(pixels, corners, description.beam, description.max_length)
-        said = {"Pleural Effusion" in stated(readable(vocabulary.decode(one.ids))) for one in reading.hypotheses}
-        if len(said) == 2:
-            return image
-        share += -(0.5**halving) if any(said) else 0.5**halving
-    return plain

@@ -11,7 +11,7 @@ import onnx
 from onnx import ModelProto, helper, numpy_helper
 from onnxscript.optimizer import remove_unused_nodes
 
-from rrg.exporting.tracing import PHRASEBOOK_NODE, Parts
+from rrg.exporting.tracing import Parts
 from rrg.runtime.runner import CPU, ort
 
 CONTRIBUTED = "com.microsoft"  # the domain of onnxruntime's own operators
@@ -20,22 +20,17 @@ EXACT_CONVOLUTIONS = 5  # the first ones stay in fp32: their 8-bit activations w
 
 
 def to_fp16(parts: Parts) -> Parts:
-    """The decoder's memory and cache become fp16. What the host and the head give and get stays fp32."""
+    """The decoder's memory and cache become fp16. What the host and the other parts give and get stays fp32."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
 
     def halved(part: ModelProto) -> ModelProto:
-        ports, operators = (
-            ["features", "preference", "brief", "log_probs", "past_state", "present_state"],
-            ["LogSoftmax", "TopK", "Range", "Resize"],
-        )
-        # The phrasebook counts, and holds token ids.
-        counting = [node.name for node in part.graph.node if node.doc_string == PHRASEBOOK_NODE]
-        half = convert_float_to_float16(part, keep_io_types=ports, op_block_list=operators, node_block_list=counting)
+        ports = ["features", "preference", "brief", "logits"]
+        half = convert_float_to_float16(part, keep_io_types=ports, op_block_list=["Range", "Resize"])
         OnnxModel(half).topological_sort()
         return half
 
-    return Parts(halved(parts.backbone), parts.head, halved(parts.encoder), halved(parts.decoder))
+    return parts._replace(backbone=halved(parts.backbone), encoder=halved(parts.encoder), decoder=halved(parts.decoder))
 
 
 def to_int8(parts: Parts, pixels: np.ndarray) -> Parts:
@@ -46,7 +41,7 @@ def to_int8(parts: Parts, pixels: np.ndarray) -> Parts:
     next(node for node in backbone.graph.node if "features" in node.output).output[0] = "rounded_features"
     backbone.graph.node.append(helper.make_node("Add", ["rounded_features", "feature_shift"], ["features"]))
     backbone.graph.initializer.append(numpy_helper.from_array(shift, "feature_shift"))
-    return Parts(backbone, parts.head, _quantize_linear(parts.encoder), _quantize_linear(parts.decoder))
+    return Parts(backbone, parts.head, _quantize_linear(parts.encoder), _quantize_linear(parts.decoder), parts.choice)
 
 
 def _mean_features(backbone: ModelProto, pixels: np.ndarray) -> np.ndarray:
@@ -94,7 +89,7 @@ def _quantize_linear(model: ModelProto) -> ModelProto:
     matrices = {tensor.name: tensor for tensor in graph.initializer if len(tensor.dims) == 2}
     constants = {"int8_axis": np.array([-1]), "int8_step": np.array(1 / 127, "f"), "int8_zero": np.array(128, np.uint8)}
     for node in graph.node:
-        if node.op_type == "MatMul" and node.input[1] in matrices and node.doc_string != PHRASEBOOK_NODE:
+        if node.op_type == "MatMul" and node.input[1] in matrices:
             matrix, (y,) = numpy_helper.to_array(matrices[node.input[1]]), node.output
             scales = np.abs(matrix).max(axis=0).clip(min=1e-12) / 63
             constants |= {f"{y}_weights": np.round(matrix / scales).astype(np.int8), f"{y}_scales": scales}

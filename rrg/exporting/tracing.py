@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 import torch
 import torch.nn.functional as F
 from onnx import ModelProto
+from onnx.utils import Extractor
 from torch import Tensor, nn
 
 from mpo import MPO, Attention, Cache, Memory
@@ -16,7 +17,7 @@ from mpo import MPO, Attention, Cache, Memory
 Tensors = dict[str, Tensor]
 
 OPSET = 18
-PHRASEBOOK_NODE = "phrasebook"  # the doc string of its nodes, which must stay exact in every precision
+TUNABLE = ("findings.ceiling", "findings.urgent")  # a tuned export finds these tensors by name, and sets them
 AXES = {  # the axes of any size, by an input's name or its first word
     **dict.fromkeys(["pixels", "features", "indication"], {0: "batch"}),
     "preference": {0: "batch", 1: "preferences"},
@@ -29,18 +30,17 @@ AXES = {  # the axes of any size, by an input's name or its first word
 
 
 class Parts(NamedTuple):
+    """The head and the choice stay fp32 in every precision, so that the text follows the probabilities exactly."""
+
     backbone: ModelProto
-    head: ModelProto | None  # it stays fp32 in every precision, so that the text follows the probabilities
+    head: ModelProto | None
     encoder: ModelProto
-    decoder: ModelProto
+    decoder: ModelProto  # a step as far as its logits
+    choice: ModelProto  # the rest of it: the phrasebook, and the best tokens
 
 
 def backbone(model: MPO, pixels: Tensor) -> Tensors:
     return {"features": model.features(pixels)}
-
-
-def head(model: MPO, **inputs: Tensor) -> Tensors:
-    return model.see(**inputs)
 
 
 def encoder(model: MPO, features: Tensor, preference: Tensor, **optional: Tensor) -> Tensors:
@@ -54,20 +54,17 @@ def decoder(model: MPO, tokens: Tensor, parents: Tensor, condition: Tensor, **mo
 
     memory = Memory(each("cross_key"), each("cross_value"), condition, more.get("brief"))
     past = list(map(Cache, each("past_key"), each("past_value")))
-    log_probs, candidates, caches, state = model.step(tokens, parents, memory, past, more.get("past_state"))
-    present = by_layer("present", [cache.keys for cache in caches], [cache.values for cache in caches])
-    return (
-        {"log_probs": log_probs, "candidates": candidates}
-        | present
-        | ({} if state is None else {"present_state": state})
-    )
+    outputs: Tensors = {}
+    with model.decoder.register_forward_hook(lambda _, __, logits: outputs.update(logits=logits)):
+        step = model.step(tokens, parents, memory, past, more.get("past_state"))
+    outputs["log_probs"], outputs["candidates"], caches, state = step
+    outputs |= by_layer("present", [cache.keys for cache in caches], [cache.values for cache in caches])
+    return outputs if state is None else outputs | {"present_state": state}
 
 
 def by_layer(kind: str, keys: list[Tensor], values: list[Tensor]) -> Tensors:
-    named: dict[str, Tensor] = {}
-    for layer, (key, value) in enumerate(zip(keys, values, strict=True)):
-        named |= {f"{kind}_key_{layer}": key, f"{kind}_value_{layer}": value}
-    return named
+    halves = {"key": keys, "value": values}
+    return {f"{kind}_{half}_{layer}": halves[half][layer] for layer in range(len(keys)) for half in halves}
 
 
 class FusedStep(nn.Module):
@@ -99,7 +96,7 @@ def trace_parts(model: MPO) -> Parts:
     inputs = features | {"preference": torch.ones(2, 3, len(config.objectives))}
     if config.indication:
         inputs["indication"] = torch.ones(2, config.indication, dtype=torch.int64)
-    head_graph, seen = trace(model, head, inputs) if model.findings or model.familiarity else (None, {})
+    head_graph, seen = trace(model, type(model).see, inputs) if model.findings or model.familiarity else (None, {})
     brief = {"brief": seen["brief"]} if "brief" in seen else {}  # for the phrasebook, or an earlier model's encoder
     encoder_graph, memory = trace(model, encoder, inputs | ({} if model.phrasebook else brief))
 
@@ -110,9 +107,11 @@ def trace_parts(model: MPO) -> Parts:
     cross = {name: x[:2] for name, x in memory.items() if name != "condition"}  # some fusions give one for each search
     past = [torch.zeros(7, config.heads, model.longest - 1, config.width // config.heads)] * config.layers
     inputs = rows | memory | cross | by_layer("past", past, past)
-    if model.phrasebook:
-        inputs |= brief | {"past_state": torch.zeros(7, sum(model.phrasebook.sizes))}
-    return Parts(backbone_graph, head_graph, encoder_graph, trace(model, decoder, inputs)[0])
+    state = brief | {"past_state": torch.zeros(7, sum(model.phrasebook.sizes))} if model.phrasebook else {}
+    step, outputs = trace(model, decoder, inputs | state)
+    rounded, cut = ["logits", *by_layer("present", past, past)], Extractor(step).extract_model
+    choice = cut(["logits", *rows, *state], [name for name in outputs if name not in rounded])
+    return Parts(backbone_graph, head_graph, encoder_graph, cut([*inputs], rounded), choice)
 
 
 def trace(model: nn.Module, part: Callable[..., Tensors], example: Tensors) -> tuple[ModelProto, Tensors]:
@@ -138,12 +137,21 @@ def trace(model: nn.Module, part: Callable[..., Tensors], example: Tensors) -> t
             output_names=list(outputs),
             dynamic_shapes={"inputs": {name: AXES.get(name) or AXES[name.split("_")[0]] for name in example}},
             opset_version=OPSET,
+            optimize=False,
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        traced = program.model.graph
+        tunable = {one: one.const_value for name, one in traced.initializers.items() if name.endswith(TUNABLE)}
+        for one in tunable:  # so that no constant is folded into it, nor it into another
+            traced.inputs.append(traced.initializers.pop(str(one.name)))
+            one.const_value = None
+        program.optimize()
+        for one, value in tunable.items():
+            traced.inputs.remove(one)
+            one.const_value = value
+            traced.register_initializer(one)
     proto = program.model_proto
     for node in proto.graph.node:
-        if any("mpo.Phrasebook" in entry.value for entry in node.metadata_props):
-            node.doc_string = PHRASEBOOK_NODE
         del node.metadata_props[:]  # stack traces, with this machine's paths
     return proto, outputs

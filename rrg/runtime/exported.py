@@ -1,14 +1,15 @@
 """An exported model's folder: its files, their checksums and the description in model.json."""
 
-import hashlib
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from rrg.core.errors import UserError
 from rrg.core.files import read_versioned_json, sha256, with_tuples, write_text
+from rrg.core.limits import FAR
 from rrg.core.preprocessing import Preprocessing
 from rrg.core.vocabulary import SEPARATOR
 
@@ -45,6 +46,7 @@ class Description:
     phrases: tuple[str, ...] = ()  # for other hosts: a regular expression for each observation's names
     urgent: dict[str, float] = field(default_factory=dict)  # the probability from which an observation is urgent
     sentences: int = 0  # in its phrasebook. With one, the graphs have the output `calls`
+    far: float = FAR  # times the limit of unfamiliarity, above which an image is refused
 
     def to_json(self) -> dict[str, Any]:
         version = 3 if self.maps else 2 if self.indication or SEPARATOR in self.vocabulary else 1
@@ -85,11 +87,26 @@ def verify(folder: Path) -> str:
     for name in (CHECKSUMS, ENCODER, DECODER):
         if not (folder / name).is_file():
             raise UserError(f"{folder / name} is missing; copy the whole model folder again")
-    listing = (folder / CHECKSUMS).read_bytes()
     for name in (DESCRIPTION, ENCODER, DECODER):
-        if f"{sha256(folder / name)}  {name}".encode() not in listing:
+        if _is_altered(folder / name):
             raise UserError(f"{folder / name} does not match its checksum: it is half copied or altered; copy it again")
-    return hashlib.sha256(listing).hexdigest()
+    if _is_altered(listed := folder / PHRASEBOOK):
+        raise UserError(
+            f"{listed} does not match its checksum, and the model still writes what was struck from it; "
+            f"export the model again with --phrasebook {listed}"
+        )
+    return sha256(folder / CHECKSUMS)
+
+
+def _is_altered(file: Path) -> bool:
+    return file.exists() and f"{sha256(file)}  {file.name}".encode() not in file.with_name(CHECKSUMS).read_bytes()
+
+
+def is_reviewed(folder: Path) -> bool:
+    """Whether its phrasebook holds someone's work: it has been edited, or was given to the export."""
+    with suppress(UserError, OSError):
+        return _is_altered(folder / PHRASEBOOK) or "phrasebook_sha256" in read_description(folder).training
+    return False
 
 
 def check_replaceable(folder: Path, synthetic: bool) -> None:

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 from onnx import helper
-from tiny import noise, refusal, succeed
+from tiny import noise, refusal
 
 import export
 from rrg import Reporter
@@ -23,14 +23,6 @@ def by_report_graph(folder, ids):
     return [tuple(row[row != 0]) for row in tokens], scores
 
 
-@pytest.fixture
-def again(whole, tmp_path, monkeypatch):
-    """Arguments that export it again, and the parts that stand in for its traced ones."""
-    graphs = copy.deepcopy(whole[2])
-    monkeypatch.setattr(export, "trace_parts", lambda _: graphs)
-    return f"--run {whole[0].parent}/checkpoint.safetensors --out {tmp_path}/model", graphs
-
-
 def test_pytorch_the_reporter_and_the_whole_graph_give_the_same_tokens(whole, indications):
     folder, model, _ = whole
     expected = [found for (found,) in model.generate(PIXELS, [(0.5, 0.5)], 3, indications)]
@@ -42,23 +34,24 @@ def test_pytorch_the_reporter_and_the_whole_graph_give_the_same_tokens(whole, in
         draft = reporter(PIXELS[0, 0].numpy(), indication=indication)
         assert tuple(draft.tokens) == found.ids
         assert list(draft.sections.values()) == list(map(readable, parts(model.vocabulary.decode(found.ids))))
-    assert json.loads((folder / "model.json").read_text())["format"] == 2
+    assert json.loads((folder / "model.json").read_text())["format"] == 4
     assert "5 words of the ind" in (folder / "MODEL_CARD.md").read_text()
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_the_indication_is_the_last_input_in_every_precision(whole, again, indications, tmp_path, drawings, precision):
-    succeed(export, f"{again[0]} --precision {precision} --data {drawings} --allow-loss")
+def test_the_indication_is_the_last_input_in_every_precision(whole, precisions, indications, precision):
     for graph in ("encoder.onnx", "report.onnx"):
-        _, _, last = open_session(tmp_path / "model" / graph, "cpu").get_inputs()
+        _, _, last = open_session(precisions[precision] / graph, "cpu").get_inputs()
         assert (last.name, last.type, last.shape[1:]) == ("indication", "tensor(int64)", [5])
-    _, scores = by_report_graph(tmp_path / "model", whole[1].indication_ids(indications))
+    _, scores = by_report_graph(precisions[precision], whole[1].indication_ids(indications))
     assert len(set(scores)) == 3
 
 
-def test_a_graph_that_misreads_the_indication_is_not_left(again, tmp_path):
-    arguments, graphs = again
-    for node in graphs.encoder.graph.node:
+@pytest.mark.parametrize("part", ["head", "encoder"])
+def test_a_graph_that_misreads_the_indication_is_not_left(again, whole, tmp_path, monkeypatch, part):
+    graphs = copy.deepcopy(whole[2])
+    monkeypatch.setattr(export, "trace_parts", lambda _: graphs)
+    for node in getattr(graphs, part).graph.node:
         node.input[:] = ["none" if name == "indication" else name for name in node.input]
-    graphs.encoder.graph.node.insert(0, helper.make_node("Sub", ["indication", "indication"], ["none"]))
-    assert "differ from PyTorch" in refusal(export, arguments) and not (tmp_path / "model").exists()
+    getattr(graphs, part).graph.node.insert(0, helper.make_node("Sub", ["indication", "indication"], ["none"]))
+    assert "differ from PyTorch" in refusal(export, f"{again} --out {tmp_path}/new") and not (tmp_path / "new").exists()

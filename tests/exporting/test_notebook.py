@@ -10,8 +10,8 @@ from rrg.evaluation.notebook import CheckpointReporter
 from rrg.imaging.images import read_image
 
 
-def test_a_checkpoint_reports_as_its_export_on_a_path_a_pil_image_and_an_array(with_maps, tmp_path):
-    folder, _ = with_maps
+def test_a_checkpoint_reports_as_its_export_on_a_path_a_pil_image_and_an_array(exported, tmp_path):
+    folder, _ = exported
     Image.fromarray(phantom()).save(path := tmp_path / "a.png")
     reporter, expected = CheckpointReporter(folder.parent / "checkpoint.safetensors"), Reporter(folder)(path, "0,1")
     for image in (path, Image.open(path), np.asarray(Image.open(path))):
