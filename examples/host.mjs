@@ -2,19 +2,45 @@
 
 export const NOTICE = "Unverified draft for a radiologist, never a diagnosis. Research software, not a medical device.";
 
+const OLDER = { far: 1.5, urgent: {} }; // for an export that lacks these fields
+const UNDECIDED = 1, POSSIBLE = 2; // among the `calls`
+const UNSOUND = ["colour", "few-pixels", "low-contrast", "foreign-image"]; // the warnings that refuse a study
+
 export class Model {
   /** `ort` is onnxruntime-node or onnxruntime-web, and `read(name)` gives the bytes of a file of the export. */
   static async load(ort, read) {
-    const description = JSON.parse(new TextDecoder().decode(await read("model.json")));
-    if (description.format > 3) throw new Error(`the export has format ${description.format}, and this host reads 3`);
+    if (!globalThis.crypto?.subtle) throw new Error("checking the export needs Node 20, or a page on HTTPS or localhost");
+    const checksums = new TextDecoder().decode(await read("SHA256SUMS"));
+    const checked = async (name, remedy = "it is half copied or altered; copy it again") => {
+      const bytes = await read(name);
+      if (checksums.includes(`${await sha256(bytes)}  ${name}`)) return bytes;
+      throw new Error(`the export's ${name} does not match its checksum: ${remedy}`);
+    };
+    const open = async (name) =>
+      ort.InferenceSession.create(await checked(name)).catch((cause) => {
+        throw new Error(`onnxruntime cannot open ${name}: it is too old, incomplete or short of memory`, { cause });
+      });
+
+    const description = { ...OLDER, ...JSON.parse(new TextDecoder().decode(await checked("model.json"))) };
+    if (description.format > 4) throw new Error(`the export has format ${description.format}, and this host reads 4`);
     if (!description.spelling) throw new Error("this old export has no preprocess.onnx; export the model again");
-    const preprocess = await ort.InferenceSession.create(await read("preprocess.onnx"));
-    const report = await ort.InferenceSession.create(await read("report.onnx"));
+    if (description.sentences) {
+      await checked("phrasebook.txt", "the model still writes what was struck from it; export it again with --phrasebook");
+    }
+    const preprocess = await open("preprocess.onnx"), report = await open("report.onnx");
     return Object.assign(new Model(), { ort, description, preprocess, report });
   }
 
-  /** One view as the model sees it, from an RGBA image such as an ImageData, with any EXIF orientation. */
-  async see({ width, height, data, orientation = 1 }) {
+  /** A study's views as the model sees them, frontal first. `decode(file)` gives an RGBA image, such as an ImageData. */
+  async see(files, decode) {
+    const { views } = this.description, seen = [];
+    if (files.length > views) throw new Error(`${files.length} images were given, but the model takes ${views} per study`);
+    for (const file of files) seen.push(await this.#view(await decode(file)));
+    return seen;
+  }
+
+  /** One view, with any EXIF orientation. */
+  async #view({ width, height, data, orientation = 1 }) {
     if (Math.min(width, height) < Math.max(8, width / 10, height / 10)) {
       throw new Error(`an image of ${width} x ${height} pixels is too small or too narrow to be a radiograph`);
     }
@@ -32,24 +58,25 @@ export class Model {
     const level = (share) => sorted[Math.round(share * (sorted.length - 1))];
     if (level(1) - level(0) <= 2) throw new Error("the image is blank");
 
-    const warnings = [];
-    if (coloured > grey.length / 10) {
-      warnings.push("the image is in colour, so it may be a photograph and not a radiograph");
-    }
-    if (2 * Math.max(width, height) < this.description.preprocessing.size) {
-      warnings.push(`the image has only ${image.dims[1]} x ${image.dims[0]} pixels, far fewer than the model takes`);
-    }
-    if (level(0.99) - level(0.01) < 40) {
-      warnings.push("the image has hardly any contrast: it is nearly all black, white or grey");
-    }
+    const warnings = present({
+      colour: coloured > grey.length / 10 && "the image is in colour, so it may be a photograph and not a radiograph",
+      "few-pixels":
+        2 * Math.max(width, height) < this.description.preprocessing.size &&
+        `the image has only ${image.dims[1]} x ${image.dims[0]} pixels, far fewer than the model takes`,
+      "low-contrast":
+        level(0.99) - level(0.01) < 40 && "the image has hardly any contrast: it is nearly all black, white or grey",
+    });
     return { pixels: pixels.data, warnings };
   }
 
-  /** The report on one study: its views from `see`, frontal first, a weight for each objective, and its indication. */
-  async draft(seen, weights, indication = "") {
-    const { views, objectives, preprocessing, vocabulary, spelling, observations, indication: length } = this.description;
+  /**
+   * The report on one study: its views from `see`, a weight for each objective, and its indication.
+   * An error that refuses the study has the `codes` which `allow` would need.
+   */
+  async draft(seen, weights, indication = "", allow = []) {
+    const { views, objectives, preprocessing, vocabulary, spelling, observations, urgent, synthetic } = this.description;
+    const length = this.description.indication;
     if (indication && !length) throw new Error("this model reads no indication; leave it out");
-    if (seen.length > views) throw new Error(`${seen.length} images were given, but the model takes ${views} per study`);
     const total = weights.reduce((sum, weight) => sum + weight, 0);
     if (weights.length !== objectives.length || weights.some((weight) => weight < 0) || !(0 < total && total < Infinity)) {
       throw new Error(`give a weight for each of ${objectives.join(", ")}, not negative and not all zero`);
@@ -66,37 +93,75 @@ export class Model {
     if (!(outputs.score.data[0] > -1e30)) throw new Error("the exported model computes NaN or infinity");
 
     const tokens = Array.from(outputs.tokens.data, Number).filter((id) => id !== 0); // 0 ends and pads a report
+    const byName = (values) => values && Object.fromEntries(observations.map((name, i) => [name, values[i]]));
+    const called = (test) => outputs.calls && observations.filter((_, i) => test(Number(outputs.calls.data[i])));
+    const findings = byName(outputs.findings?.data);
     const draft = {
       report: tidy(tokens, spelling),
       sections: sections(tokens, vocabulary, spelling),
+      preference: Object.fromEntries(objectives.map((name, i) => [name, weights[i] / total])),
       tokens,
       score: outputs.score.data[0],
-      findings: outputs.findings && Object.fromEntries(observations.map((name, i) => [name, outputs.findings.data[i]])),
+      findings,
+      stated: called((call) => call >= POSSIBLE),
+      possible: called((call) => call === POSSIBLE),
+      undecided: called((call) => call === UNDECIDED),
+      urgent: Object.keys(urgent).filter((name) => findings[name] >= urgent[name]),
       unfamiliarity: outputs.unfamiliarity?.data[0],
-      maps: outputs.maps && Object.fromEntries(rows(outputs.maps.data, observations.length).map((map, i) => [observations[i], map])),
+      maps: byName(outputs.maps && rows(outputs.maps.data, observations.length)),
     };
-    return { ...draft, warnings: this.#warnings(seen, indication, draft) };
+    const warnings = this.#warnings(seen, indication, draft);
+    const allowed = synthetic ? [...allow, "foreign-image"] : allow; // as every real image is to a model of drawings
+    const faults = warnings.filter(([code]) => UNSOUND.includes(code) && !allowed.includes(code));
+    if (faults.length) {
+      const error = new Error(`refused: ${faults.map(([code, text]) => `${text} [${code}]`).join(" and ")}`);
+      throw Object.assign(error, { codes: [...new Set(faults.map(([code]) => code))].sort() });
+    }
+    return { ...draft, warnings: warnings.map(([, text]) => text), warning_codes: warnings.map(([code]) => code) };
   }
 
   #warnings(seen, indication, { report, tokens, unfamiliarity }) {
-    const { synthetic, training, views, vocabulary, max_length, prior_study, unfamiliarity_limit } = this.description;
-    return [
-      synthetic && "this model was trained on synthetic drawings: its text means nothing on a real image",
-      training.stage !== "rl" &&
+    const { synthetic, training, views, vocabulary, max_length, prior_study, unfamiliarity_limit, far } = this.description;
+    const warnings = present({
+      "synthetic-model": synthetic && "this model was trained on synthetic drawings: its text means nothing on a real image",
+      "unsteered-model":
+        training.stage !== "rl" &&
         "this model has not had the RL stage, so it has not learned to follow the preference, " +
           "though that may still change which findings it names",
-      ...seen.flatMap((view, i) => view.warnings.map((text) => (seen.length > 1 ? `image ${i + 1}: ${text}` : text))),
-      seen.length < views && "the model takes two views and was given one, which it sees twice",
-      unfamiliarity > unfamiliarity_limit &&
+      "missing-view": seen.length < views && "the model takes two views and was given one, which it sees twice",
+      "unfamiliar-image":
+        unfamiliarity > unfamiliarity_limit &&
         "the image is unlike those that the model was trained on, so it may be no upright chest radiograph",
-      indication &&
+      "foreign-image":
+        unfamiliarity > far * unfamiliarity_limit && "the image is far outside those that the model was trained on",
+      "unknown-indication":
+        indication &&
         !indicationIds(indication, vocabulary, 1)[0] &&
         "the model knows no word of the indication, so it wrote as if there were none",
-      !report && "the model wrote nothing",
-      tokens.length === max_length && `the report hit the length limit of ${max_length} tokens and is cut off`,
-      new RegExp(prior_study, "i").test(report) && "the report refers to a prior study, which the model never saw",
-    ].filter(Boolean);
+      "empty-report": !report && "the model wrote nothing",
+      "cut-off": tokens.length === max_length && `the report hit the length limit of ${max_length} tokens and is cut off`,
+      "prior-study":
+        new RegExp(prior_study, "i").test(report) && "the report refers to a prior study, which the model never saw",
+    });
+    const which = (i) => (seen.length > 1 ? `image ${i + 1}: ` : "");
+    return [...seen.flatMap((view, i) => view.warnings.map(([code, text]) => [code, which(i) + text])), ...warnings];
   }
+}
+
+async function sha256(bytes) {
+  const hash = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
+  return Array.from(hash, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+/** The warnings that hold, as pairs of code and text. */
+const present = (texts) => Object.entries(texts).filter(([, text]) => text);
+
+/** A draft's lines that stand before its text and after it, or nothing. */
+export function headlines({ urgent, undecided }) {
+  return {
+    urgent: urgent.length ? `URGENT: read this study first, for ${urgent.join(", ")}` : "",
+    undecided: undecided?.length ? `UNDECIDED: ${undecided.join(", ")}` : "",
+  };
 }
 
 /** `values` in `count` equal parts. */

@@ -1,5 +1,5 @@
 // The page's state and what it shows. worker.mjs does the work. `make page` serves both.
-import { NOTICE } from "../host.mjs";
+import { headlines, NOTICE } from "../host.mjs";
 
 const $ = (selector) => document.querySelector(selector);
 const element = (tag, properties, ...children) => {
@@ -7,26 +7,19 @@ const element = (tag, properties, ...children) => {
   made.append(...children);
   return made;
 };
-const row = (name, control, value) =>
-  element("label", { className: "row" }, name, control, element("output", {}, value));
 const sentences = (text) => text.split(/(?<=\.) /).filter(Boolean);
 
-const TITLES = {
-  bleu1: "Wording (BLEU-1)",
-  bleu2: "Wording (BLEU-2)",
-  bleu3: "Wording (BLEU-3)",
-  bleu4: "Wording (BLEU-4)",
-  rouge_l: "Wording (ROUGE-L)",
-  f1: "Findings (F1)",
-  abnormal_f1: "Findings (abnormal F1)",
-  detail_f1: "Findings and details (F1)",
-  precision: "Findings (precision)",
-  recall: "Findings (recall)",
-  radcliq: "RadCliQ",
-};
+const AIMS = [ // what an objective's end of a slider means to a reader
+  [/^(bleu\d|rouge_l)$/, "Usual wording, fewer false alarms"],
+  [/^((abnormal_|detail_)?f1|recall)$/, "Fewer missed findings"],
+  [/^precision$/, "Fewer false alarms"],
+  [/^radcliq$/, "Fewer errors overall"],
+];
+const DENIES = /\b(?:no|not|without|negative|free|normal|clear|intact|unremarkable)\b/i;
 
 let description, weights;
-let study = null; // the last one chosen: its files and name, and then its pixels and its last two reports
+let study = null; // the last one chosen: its files and what is allowed, and then its pixels and its last two reports
+let hovered, focused; // what the mouse and the focus are on: its findings, and their maps' layers
 let busy = true; // the worker takes one job at a time, and its first is to load the model
 let stale = false; // something has changed since the worker was last asked
 
@@ -36,7 +29,7 @@ const worker = new Worker(URL.createObjectURL(source), { type: "module" });
 
 function ask(...job) {
   return new Promise((resolve, reject) => {
-    worker.onmessage = ({ data }) => ("error" in data ? reject(new Error(data.error)) : resolve(data.result));
+    worker.onmessage = ({ data }) => ("error" in data ? reject(Object.assign(new Error(data.error), data)) : resolve(data.result));
     worker.onerror = () => reject(new Error("the page's scripts do not load; serve it with: make page"));
     worker.postMessage(job);
   });
@@ -54,7 +47,7 @@ async function refresh() {
       asked.pixels ??= await ask("see", asked.files);
       if (asked !== study) continue;
       paint($("#picture"), Array.from(asked.pixels, (grey) => [grey, grey, grey, 255]));
-      const draft = await ask("draft", weights, $("#indication").value);
+      const draft = await ask("draft", weights, $("#indication").value, asked.allow);
       if (asked === study) show(draft);
     } catch (error) {
       if (asked === study) fail(error);
@@ -69,9 +62,9 @@ function setBusy(value) {
 }
 
 /** Nothing of the last study stays beside a new one, not even for a moment. */
-function open(files, name) {
+function open(files, name, allow = []) {
   $("#indication").value = ""; // it was another patient's
-  study = { files, reports: [] };
+  study = { files, allow, reports: [] };
   $("#name").textContent = name;
   paint($("#picture"), [[0, 0, 0, 255]]);
   clear();
@@ -79,14 +72,17 @@ function open(files, name) {
 }
 
 function clear() {
-  for (const part of ["#report", "#warnings", "#findings"]) $(part).replaceChildren();
-  $("#probabilities").hidden = $("#error").hidden = true;
-  overlay([]);
+  for (const part of ["#urgent", "#report", "#undecided", "#warnings", "#findings"]) $(part).replaceChildren();
+  $("#probabilities").hidden = $("#error").hidden = $("#anyway").hidden = true;
+  hovered = focused = null;
+  overlay();
 }
 
 function fail(error) {
   clear();
-  Object.assign($("#error"), { hidden: false, textContent: error.message }).scrollIntoView({ block: "nearest" });
+  const allow = () => (study.allow.push(...error.codes), refresh());
+  Object.assign($("#anyway"), { hidden: !error.codes, onclick: allow });
+  Object.assign($("#error"), { hidden: false, textContent: error.message }).scrollIntoView({ block: "center" });
 }
 
 /** Fill a canvas with a square of RGBA pixels. */
@@ -96,28 +92,42 @@ function paint(canvas, pixels) {
 }
 
 /** Show a draft, and mark the sentences that came with the last change. */
-function show({ report, sections, warnings, findings = {}, maps }) {
+function show(draft) {
+  const { report, sections, warnings, findings = {}, maps } = draft;
   clear();
   if (report !== study.reports[0]) study.reports = [report, study.reports[0] ?? report];
+  const stating = sentences(report).filter((text) => !DENIES.test(text)).join(" ");
+  // An older export has no calls. Any map peaks somewhere, so what is not stated gets none.
+  const stated = draft.stated ?? Object.keys(findings).filter((name) => maps && mentions(stating, name));
+  const percent = (name) => Math.round(100 * findings[name]);
+  const mapped = stated.filter((name) => maps && percent(name) > 0);
+
   const pointable = (made, names, text) => {
-    if (!maps || !names.length) return made;
-    const enter = () => overlay(names, maps, text);
-    const leave = () => overlay([]);
-    return Object.assign(made, { tabIndex: 0, onmouseenter: enter, onfocus: enter, onmouseleave: leave, onblur: leave });
+    if (!names.length) return made;
+    const own = { names, layers: names.flatMap((name) => sidesOf(name, text).map((side) => layer(maps[name], side))) };
+    made.onmouseenter = () => overlay((hovered = own));
+    made.onmouseleave = () => overlay((hovered = null));
+    made.onfocus = () => overlay((focused = own));
+    made.onblur = () => overlay((focused = null));
+    return Object.assign(made, { tabIndex: 0 });
   };
   const sentence = (text) => {
     const made = element(sentences(study.reports[1]).includes(text) ? "span" : "mark", {}, text);
-    return [pointable(made, Object.keys(maps ?? {}).filter((name) => mentions(text, name)), text), " "];
+    return [pointable(made, mapped.filter((name) => !DENIES.test(text) && mentions(text, name)), text), " "];
   };
   const marked = (text) => sentences(text).flatMap(sentence);
   const headed = ([name, text]) => element("p", {}, element("b", {}, `${name.toUpperCase()}: `), ...marked(text));
   $("#report").append(...(sections ? Object.entries(sections).map(headed) : marked(report)));
+  for (const [part, line] of Object.entries(headlines(draft))) $(`#${part}`).textContent = line;
   $("#warnings").append(...warnings.map((warning) => element("li", {}, warning)));
 
-  const stating = sentences(report).filter((text) => !/\bno\b/i.test(text)).join(" ");
   for (const [name, value] of Object.entries(findings)) {
-    const bar = row(name, element("progress", { value }), `${Math.round(100 * value)}%`);
-    $("#findings").append(pointable(bar, [name], stating));
+    const call = ["possible", "stated", "undecided"].find((kind) => draft[kind]?.includes(name));
+    const tags = [call, draft.urgent.includes(name) && "urgent"].filter(Boolean);
+    const title = element("span", {}, name, ...tags.map((tag) => element("small", { className: tag }, tag)));
+    const bar = [element("progress", { value, ariaLabel: name }), element("output", {}, `${percent(name)}%`)];
+    const row = element("div", { className: "row" }, title, ...bar);
+    $("#findings").append(pointable(row, mapped.includes(name) ? [name] : [], stating));
     $("#probabilities").hidden = false;
   }
 }
@@ -137,10 +147,11 @@ function sidesOf(name, text) {
   return said.length ? [...new Set(said)] : ["anywhere"];
 }
 
-/** Lay these findings' maps over the picture, on the sides that the text gives them. */
-function overlay(names, maps, text) {
+/** Lay maps over the picture: those last pointed at, or else those that the mouse or the focus is still on. */
+function overlay(latest) {
+  const { names = [], layers = [] } = latest ?? hovered ?? focused ?? {};
   $("#shown").textContent = names.length ? `Map of ${names.join(" and ")}` : "";
-  $("#maps").replaceChildren(...names.flatMap((name) => sidesOf(name, text).map((side) => layer(maps[name], side))));
+  $("#maps").replaceChildren(...layers);
 }
 
 /** A map as odds relative to its peak. The patient's left is the picture's right. */
@@ -158,12 +169,24 @@ function steer(moved, weight) {
   const rest = weights.reduce((sum, other, i) => (i === moved ? sum : sum + other), 0);
   const share = (other) => (rest > 0 ? other / rest : 1 / (weights.length - 1));
   weights = weights.map((other, i) => (i === moved ? weight : (1 - weight) * share(other)));
-  weights.forEach((value, i) => {
-    const [slider, shown] = $("#sliders").children[i].children;
-    slider.value = value;
-    shown.value = value.toFixed(2);
-  });
+  showWeights();
   refresh();
+}
+
+function showWeights() {
+  for (const input of $("#sliders").querySelectorAll("input")) input.value = weights[input.dataset.objective];
+  $("#weights").value = description.objectives.map((name, i) => `${name}=${weights[i].toFixed(2)}`).join(", ");
+}
+
+/** Two objectives are the ends of one slider. More have one each. */
+function sliders(objectives) {
+  const aims = objectives.map((name) => AIMS.find(([pattern]) => pattern.test(name))?.[1] ?? name);
+  const made = aims.map((aim, i) => {
+    const input = element("input", { type: "range", max: 1, step: 0.05, oninput: () => steer(i, input.valueAsNumber) });
+    input.dataset.objective = i;
+    return element("label", {}, input, element("span", {}, aims.length === 2 ? aims[0] : "No weight"), element("span", {}, aim));
+  });
+  return aims.length > 2 ? made : made.slice(1);
 }
 
 function take([...files]) {
@@ -182,20 +205,17 @@ addEventListener("drop", (event) => {
 
 try {
   const loaded = await ask("load");
-  const { id, objectives, indication, maps } = (description = loaded.description);
+  const { id, objectives, indication, maps, views } = (description = loaded.description);
   $("#model").textContent = id;
   $("#reason").hidden = !indication;
+  $("#two").hidden = views < 2;
   $("#about-maps").hidden = !maps;
   weights = objectives.map(() => 1 / objectives.length);
-  objectives.forEach((name, i) => {
-    const slider = element("input", { type: "range", max: 1, step: 0.05, disabled: objectives.length === 1 });
-    slider.value = weights[i];
-    slider.oninput = () => steer(i, slider.valueAsNumber);
-    $("#sliders").append(row(TITLES[name] ?? name, slider, weights[i].toFixed(2)));
-  });
+  $("#sliders").append(...sliders(objectives));
+  showWeights();
   busy = false;
   if (study) refresh(); // it was chosen while the model loaded
-  else open([loaded.sample], "Sample (a drawing)");
+  else open([loaded.sample], "Sample (a drawing)", ["foreign-image"]);
 } catch (error) {
   setBusy(false);
   $("#file").disabled = true;

@@ -6,14 +6,18 @@ import { decodePng, Model } from "../host.mjs";
 let model, views;
 
 async function read(name) {
-  const response = await fetch(new URL(`../model/${name}`, import.meta.url), { cache: "no-cache" });
+  const failed = () => {
+    throw new Error(`the export's ${name} did not arrive whole; check that the page's server still runs, and reload`);
+  };
+  const response = await fetch(new URL(`../model/${name}`, import.meta.url), { cache: "no-cache" }).catch(failed);
   if (!response.ok) throw new Error(`the export's ${name} is missing; serve this page with: make page MODEL=FOLDER`);
-  return new Uint8Array(await response.arrayBuffer());
+  return new Uint8Array(await response.arrayBuffer().catch(failed));
 }
 
 /** PNGs go through pngjs, because a canvas would drop the low half of 16 bits. */
 async function decode(file) {
   const bytes = new Uint8Array(await file.arrayBuffer());
+  if (!bytes.length) throw new Error("the file is empty; copy or export it again");
   if (bytes[0] === 0x89) return decodePng(png.PNG, bytes);
   if (bytes[0] === 0xff && bytes[1] === 0xd8) return decodeJpeg(bytes);
   return drawn(file).catch(() => {
@@ -48,15 +52,14 @@ const jobs = {
     return { description: model.description, sample: new Blob([await read("test_input.png")]) };
   },
   async see(files) {
-    views = [];
-    for (const file of files) views.push(await model.see(await decode(file)));
+    views = await model.see(files, decode);
     return views[0].pixels;
   },
-  draft: (weights, indication) => model.draft(views, weights, indication),
+  draft: (...request) => model.draft(views, ...request),
 };
 
 onmessage = ({ data: [job, ...values] }) =>
   jobs[job](...values).then(
     (result) => postMessage({ result }),
-    (error) => postMessage({ error: error.message ?? String(error) }),
+    (error) => postMessage({ error: error.message ?? String(error), codes: error.codes }),
   );
