@@ -199,6 +199,10 @@ def resolve(typed: Values, earlier: Values | None = None, stored: Values | None 
         values["max_length"] = max(values["max_length"], earlier["max_length"])
     settings = Settings(**{field.name: values[field.name] for field in fields(Settings)})
 
+    if ":" in settings.objectives and "objectives" not in typed:  # a stored name could be anyone's code
+        raise UserError(
+            f"only a function that you name is imported; if you trust it, pass --objectives {settings.objectives}"
+        )
     if settings.width % settings.heads or settings.width % 2:
         raise UserError(f"--width {settings.width} must be even and a multiple of --heads {settings.heads}")
     if settings.stage == "rl" and settings.baseline == "others" and settings.samples < 2:

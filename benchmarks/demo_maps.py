@@ -38,7 +38,7 @@ def main(run: str, folder: str, split: str = "test") -> None:
     for study, result in zip(studies, results, strict=True):
         assert not isinstance(result, Exception)
         for finding in (Finding(**one) for one in study["drawn"] if one["name"] in FINDINGS):
-            log_odds = result.maps[stated(FINDINGS[finding.name][1][0].format(finding.side))[0]]
+            log_odds = result.maps[stated(FINDINGS[finding.name][1].partition("|")[0])[0]]
             middle = (np.array(np.unravel_index(log_odds.argmax(), log_odds.shape)) + 0.5) * SIZE / len(log_odds)
             hits[finding.name].append(outline(finding)[tuple(middle.astype(int))])
     for name, found in sorted(hits.items()):

@@ -1,8 +1,8 @@
 """A seeded data set of drawn chests whose reports name what the drawings show.
 
-Word overlap and clinical accuracy pull apart here, as they do in real reports. A faint shadow looks the same whichever
-of three things casts it, so each is less likely than not. Naming them is the better bet for F1. For BLEU the normal
-sentences are, as they are long and nearly always the same, while a finding has many short wordings.
+Word overlap and clinical accuracy pull apart here, as they do in real reports. A faint haze looks the same whichever of
+four findings it hides, and each is less likely than not. Naming them is the better bet for F1. For BLEU the normal
+sentences are, as they are long and nearly always the same, while a finding has many wordings.
 """
 
 import random
@@ -18,60 +18,27 @@ from rrg.core.folders import atomic_folder
 from rrg.data.studies import SPLITS
 
 MARKER = "synthetic"  # a key of annotation.json, so that it stays with the file wherever that is copied
-FAINT = 0.0  # the strength of a finding that casts only a shadow
-SHADOWS = {  # what casts each, and how often. The last of each is no disease
-    "haze": {"effusion": 0.42, "pneumonia": 0.4, "breast": 0.18},
-    "spot": {"nodule": 0.38, "fracture": 0.36, "nipple": 0.26},
-}
+FAINT = 0.0  # the strength of a finding that shows only as a haze
+HAZE = {"pneumonia": 0.44, "effusion": 0.42, "atelectasis": 0.4, "consolidation": 0.38}  # what it hides, how often
 PLAIN = ("cardiomegaly", "nodule", "effusion", "pneumothorax", "pacemaker")
 
-# For each part of a report: the usual normal sentence, then its rarer wordings.
+# For each part of a report: the usual normal sentence, then a rarer one.
 NORMAL = {
-    "heart": ["The heart is normal in size and contour.", "The heart size is within normal limits."],
-    "lungs": ["The lungs are well expanded and clear.", "Both lungs are clear."],
-    "pleura": ["There is no pleural effusion or pneumothorax.", "No pleural effusion or pneumothorax is seen."],
-    "bones": ["The bony structures of the thorax are intact.", "No acute bony abnormality."],
+    "heart": ["The heart is normal in size.", "Normal heart size."],
+    "lungs": ["The lungs are clear.", "Both lungs are clear."],
+    "air": ["There is no pneumothorax.", "No pneumothorax is seen."],
 }
 
 # For each finding: the part whose normal sentence it replaces, and its wordings.
 FINDINGS = {
-    "cardiomegaly": (
-        "heart",
-        [
-            "Cardiomegaly is present.",
-            "Enlarged cardiac silhouette.",
-            "Heart appears enlarged.",
-            "Moderate cardiomegaly.",
-        ],
-    ),
-    "nodule": (
-        "lungs",
-        ["Round {} lung nodule.", "A nodule projects on the {}.", "Solitary {} pulmonary nodule.", "Dense {} nodule."],
-    ),
-    "effusion": (
-        "pleura",
-        [
-            "Layering {} pleural effusion.",
-            "Effusion at the {} base.",
-            "Small {} effusion.",
-            "Dependent {} pleural fluid.",
-        ],
-    ),
-    "pneumothorax": (
-        "pleura",
-        [
-            "Apical {} pneumothorax.",
-            "Pneumothorax on the {}.",
-            "Visible {} pneumothorax.",
-            "A {} pneumothorax is noted.",
-        ],
-    ),
-    "pacemaker": (
-        "device",
-        ["Pacemaker in place.", "A {} pacemaker.", "Implanted {} pacemaker.", "Pacemaker with one lead."],
-    ),
-    "pneumonia": ("lungs", ["Early {} pneumonia.", "Pneumonia at the {} base.", "Patchy {} pneumonia."]),
-    "fracture": ("bones", ["Healed {} fracture.", "Old fracture on the {}.", "Callus marks a {} fracture."]),
+    "cardiomegaly": ("heart", "Cardiomegaly is present.|The heart is enlarged.|Cardiomegaly."),
+    "nodule": ("lungs", "Round {} lung nodule.|A nodule projects on the {}.|Solitary {} pulmonary nodule."),
+    "pneumothorax": ("air", "Apical {} pneumothorax.|Pneumothorax on the {}.|A {} pneumothorax is noted."),
+    "effusion": ("base", "Layering {} effusion.|Loculated {} effusion.|Dependent {} pleural fluid."),
+    "pneumonia": ("base", "Early {} pneumonia.|Developing {} infection.|Subtle {} bronchopneumonia."),
+    "atelectasis": ("base", "Linear {} atelectasis.|Platelike {} atelectasis.|Partial {} collapse."),
+    "consolidation": ("base", "Patchy {} consolidation.|Faint {} consolidation.|Hazy {} consolidations."),
+    "pacemaker": ("device", "A {} pacemaker.|Implanted {} pacemaker.|Pacemaker with one lead."),
 }
 
 
@@ -80,7 +47,6 @@ class Finding:
     name: str
     side: str  # the patient's, so "left" is on the right of a frontal image
     strength: float  # 0 to 1
-    height: float = 0.0  # of a nodule or a spot, as the canvas has it
 
 
 def generate(folder: Path, studies: int = 1500, size: int = 96, seed: int = 0) -> None:
@@ -103,21 +69,20 @@ def generate(folder: Path, studies: int = 1500, size: int = 96, seed: int = 0) -
 
 
 def choose_findings(rng: random.Random) -> list[Finding]:
-    names = rng.sample(PLAIN, rng.choices([0, 1, 2], weights=[45, 45, 10])[0])
-    strengths = {name: round(rng.uniform(0.2, 1), 2) for name in names}
-    for causes in SHADOWS.values():
-        if causes.keys().isdisjoint(names) and rng.random() < 0.55:
-            strengths[rng.choices(list(causes), list(causes.values()))[0]] = FAINT
     sides = ("left", "right")
-    return [Finding(name, rng.choice(sides), x, round(rng.uniform(-0.3, 0), 2)) for name, x in strengths.items()]
+    if rng.random() < 0.55:
+        side, hidden = rng.choice(sides), [name for name, chance in HAZE.items() if rng.random() < chance]
+        return [Finding(name, side, FAINT) for name in hidden or ["haze"]]
+    names = rng.sample(PLAIN, rng.choices([0, 1, 2], weights=[20, 50, 30])[0])
+    return [Finding(name, rng.choice(sides), round(rng.uniform(0.2, 1), 2)) for name in names]
 
 
 def describe(findings: list[Finding], rng: random.Random) -> str:
-    said: dict[str, list[str]] = {"heart": [], "lungs": [], "pleura": [], "bones": [], "device": []}
+    said: dict[str, list[str]] = {part: [] for part in (*NORMAL, "base", "device")}
     for finding in sorted(findings, key=lambda finding: finding.name):
         if finding.name in FINDINGS:
             part, wordings = FINDINGS[finding.name]
-            said[part].append(rng.choice(wordings).format(finding.side))
+            said[part].append(rng.choice(wordings.split("|")).format(finding.side))
     for part, (usual, rarer) in NORMAL.items():
         said[part] = said[part] or [usual if rng.random() < 0.9 else rarer]
     return " ".join(sentence for sentences in said.values() for sentence in sentences)
@@ -153,9 +118,8 @@ def draw(findings: list[Finding], size: int, rng: random.Random, lateral: bool =
 
     growth = next((0.16 + 0.14 * finding.strength for finding in findings if finding.name == "cardiomegaly"), 0)
     canvas.paint(canvas.oval(-0.22 if lateral else 0.08, 0.32, 0.22 + growth, 0.24 + growth / 2), 0.7)
-    for finding in sorted(
-        findings, key=lambda finding: finding.name in (*SHADOWS["spot"], "pacemaker")
-    ):  # small ones on top
+    shown = {one.name if one.strength > FAINT else "haze": one for one in findings}  # one haze, whatever it hides
+    for finding in sorted(shown.values(), key=lambda one: one.name in ("nodule", "pacemaker")):  # small ones on top
         _draw_finding(canvas, finding, centres[finding.side], lungs[finding.side])
 
     noise = np.random.default_rng(rng.getrandbits(32)).normal(0, 0.012, canvas.pixels.shape)
@@ -166,12 +130,11 @@ def draw(findings: list[Finding], size: int, rng: random.Random, lateral: bool =
 def _draw_finding(canvas: _Canvas, finding: Finding, x: float, lung: np.ndarray) -> None:
     """Draw on the lung whose centre line is at `x`. A texture lets a small network find a thing from within it."""
     strength, streaks = finding.strength, 0.07 * np.sin(32 * canvas.x)
-    if finding.name in SHADOWS["spot"]:
-        blob = np.exp(-((canvas.x - x) ** 2 + (canvas.y - finding.height) ** 2) / 0.03)
-        mottle = 2 * streaks * np.sin(32 * canvas.y)
-        canvas.pixels += blob * (mottle + (0.25 if strength == FAINT else 0.5 + 0.15 * strength))
-    elif strength == FAINT:
+    if strength == FAINT:
         canvas.pixels += (0.13 + streaks) * canvas.oval(x, 0.5, 0.34, 0.3)
+    elif finding.name == "nodule":
+        blob = np.exp(-((canvas.x - x) ** 2 + (canvas.y + 0.3 * strength) ** 2) / 0.03)
+        canvas.pixels += blob * (0.45 + 2 * streaks * np.sin(32 * canvas.y))
     elif finding.name == "effusion":  # fluid whitens the base, and climbs the chest wall
         level = 0.34 - 0.3 * strength - 0.6 * (canvas.x - x) ** 2
         canvas.paint(lung * np.clip((canvas.y - level) * 20, 0, 1), 0.78 + 0.1 * strength + streaks)
