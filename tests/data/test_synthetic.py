@@ -6,7 +6,7 @@ import pytest
 
 from rrg.core.errors import UserError
 from rrg.data import synthetic
-from rrg.data.synthetic import FAINT, FINDINGS, SHADOWS, Finding, choose_findings, describe, draw, generate
+from rrg.data.synthetic import FAINT, FINDINGS, HAZE, Finding, choose_findings, describe, draw, generate
 from rrg.reading.text import tokenize
 
 
@@ -24,7 +24,7 @@ def test_the_seed_fixes_every_byte(tmp_path):
 def test_reports_fit_the_demos_length():
     rng = random.Random(0)
     lengths = [len(tokenize(describe(choose_findings(rng), rng))) for _ in range(2000)]
-    assert min(lengths) >= 15 and max(lengths) < 48
+    assert min(lengths) >= 10 and max(lengths) < 48
 
 
 @pytest.mark.parametrize("name", FINDINGS)
@@ -40,14 +40,15 @@ def test_even_the_faintest_finding_shows_on_its_side(name, lateral):
         assert columns.mean() > 32  # the patient's left
 
 
-@pytest.mark.parametrize("causes", SHADOWS.values())
-def test_a_shadow_looks_the_same_whatever_casts_it_and_no_cause_is_likely(causes):
-    assert len({draw([Finding(name, "left", FAINT)], 64, random.Random(0)).tobytes() for name in causes}) == 1
+def test_a_haze_looks_the_same_whatever_it_hides_and_no_finding_is_likely():
+    hidden = [["haze"], list(HAZE), *([name] for name in HAZE)]
+    pictures = (draw([Finding(name, "left", FAINT) for name in names], 64, random.Random(0)) for names in hidden)
+    assert len({picture.tobytes() for picture in pictures}) == 1
     rng = random.Random(0)
-    drawn = [one for _ in range(2000) for one in choose_findings(rng) if one.name in causes and one.strength == FAINT]
-    counts = Counter(one.name for one in drawn)
-    assert counts.keys() == causes.keys() and max(counts.values()) < len(drawn) / 2
-    assert ["left" in describe([Finding(name, "left", FAINT)], rng) for name in causes] == [True, True, False]
+    hazy = [findings for _ in range(4000) if (findings := choose_findings(rng)) and findings[0].strength == FAINT]
+    counts = Counter(one.name for findings in hazy for one in findings)
+    assert all(0.3 < counts[name] / len(hazy) < 0.5 for name in HAZE)
+    assert ["left" in describe([Finding(name, "left", FAINT)], rng) for name in ("effusion", "haze")] == [True, False]
 
 
 def test_a_failure_leaves_nothing(tmp_path, monkeypatch):

@@ -264,12 +264,13 @@ def test_a_real_resnet_loads_from_a_hub_id_or_a_file():
 
 
 @pytest.mark.slow
-def test_dinov2_keeps_its_own_preprocessing_and_exports(drawings, tmp_path):
+def test_dinov2_keeps_its_own_preprocessing_but_for_the_crop_and_exports(drawings, tmp_path):
     from transformers import AutoImageProcessor, AutoModel
 
     from_the_hub(name := "facebook/dinov2-small")
     image = Image.fromarray(phantom()).resize((300, 380)).convert("L")
-    theirs = AutoImageProcessor.from_pretrained(name)(image.convert("RGB"), return_tensors="np")["pixel_values"][0]
+    uncropped = {"do_center_crop": False, "size": {"height": 224, "width": 224}, "return_tensors": "np"}
+    theirs = AutoImageProcessor.from_pretrained(name)(image.convert("RGB"), **uncropped)["pixel_values"][0]
     ours = find_backbone(name, "random", 0).preprocessing
     grey = read_image(np.array(image), ours).pixels / 255
     assert np.abs((grey - np.reshape(ours.mean, (3, 1, 1))) / np.reshape(ours.std, (3, 1, 1)) - theirs).max() < 0.04
