@@ -149,17 +149,10 @@ PRESETS = {
     "custom": Preset(both={}, mle={}, rl=RL | {"epochs": 5, "lr_decay": 0.8}),
     "synthetic": Preset(
         both={"backbone": "resnet10", "weights": "random", "image_size": 64, "backbone_depth": 1, "patch_grid": 8}
-        | {
-            "max_length": 48,
-            "width": 64,
-            "layers": 2,
-            "feed_forward": 128,
-            "patch_dropout": 0.1,
-            "min_count": 1,
-            "patience": 0,
-        },
+        | {"width": 64, "layers": 2, "feed_forward": 128, "patch_dropout": 0.1, "alpha": 40.0}
+        | {"max_length": 48, "min_count": 1, "patience": 0},
         mle={"epochs": 5, "lr": 5e-3, "backbone_lr": 3e-3, "lr_decay": 0.7, "warmup": 20},
-        rl=RL | {"epochs": 3, "lr": 1e-3, "lr_decay": 0.7, "freeze_backbone": True},
+        rl=RL | {"epochs": 2, "lr": 1.5e-4, "lr_decay": 0.9, "freeze_backbone": True},
     ),
 }
 SMALL = Preset(
@@ -170,7 +163,14 @@ SMALL = Preset(
 )
 PAPER: Values = {"findings": False, "frontal_only": False, "balance": False, "baseline": "greedy", "select": "bleu4"}
 PAPER_RL = {"lr": 1e-5, "backbone_lr": 1e-6}
-PAPER_MIMIC = Preset(PRESETS["mimic"].both | {"batch_size": 6}, mle={"epochs": 30}, rl=RL | {"epochs": 3})
+PAPER_PRESETS = PRESETS | {
+    "mimic": Preset(PRESETS["mimic"].both | {"batch_size": 6}, mle={"epochs": 30}, rl=RL | {"epochs": 3}),
+    "synthetic": Preset(  # without a head, the decoder has to learn to see, and PVF to trade
+        PRESETS["synthetic"].both,
+        mle=PRESETS["synthetic"].mle | {"epochs": 12, "lr": 2e-3, "lr_decay": 0.85},
+        rl=PRESETS["synthetic"].rl | {"epochs": 8},
+    ),
+}
 
 
 def usual(given: Values) -> Values:
@@ -179,7 +179,7 @@ def usual(given: Values) -> Values:
     values: Values = asdict(Settings()) | {"data": f"data/{dataset}"}
     if is_paper:
         values |= PAPER | {"objectives": "bleu1,f1", "patience": 0}
-    values |= (PAPER_MIMIC if is_paper and dataset == "mimic" else PRESETS[dataset]).of(stage)
+    values |= (PAPER_PRESETS if is_paper else PRESETS)[dataset].of(stage)
     if given.get("small"):
         values |= SMALL.of(stage)
     if dataset != "synthetic":  # the rates are for the usual width, and a narrower model needs more

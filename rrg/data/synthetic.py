@@ -25,8 +25,8 @@ PLAIN = ("cardiomegaly", "nodule", "effusion", "pneumothorax", "pacemaker")
 # For each part of a report: the usual normal sentence, then a rarer one.
 NORMAL = {
     "heart": ["The heart is normal in size.", "Normal heart size."],
-    "lungs": ["The lungs are clear.", "Both lungs are clear."],
-    "air": ["There is no pneumothorax.", "No pneumothorax is seen."],
+    "lungs": ["There is no nodule.", "No lung nodule is seen."],
+    "air": ["No pneumothorax is seen.", "There is no pneumothorax."],
 }
 
 # For each finding: the part whose normal sentence it replaces, and its wordings.

@@ -22,8 +22,8 @@ THRESHOLDS = np.arange(-30, 1) / 10  # the log-odds that are tried: probabilitie
 DETAIL_SLOPES = torch.arange(0, 3, 0.05)  # those that are tried
 EVIDENCE = 4.0  # nats by which the head must beat chance on validation, before it gives any side, any zone or any size
 FEWEST_CASES = 3  # in validation, before one finding gets that kind of detail
-UNLIKELY = 0.25  # a further finding may be denied below this probability
-LEAST_DOUBT = 0.04  # and one of the 13 below this, or half its usual probability, even where a miss matters most
+UNLIKELY = 1 / 3  # no finding is denied above this probability
+LEAST_DOUBT = 0.04  # where a miss matters most, one of the 13 is denied only below this, or half its usual probability
 DENIED_URGENT = 0.1  # the share of an urgent finding's cases that denials may be expected to hide, at any preference
 PRIOR_STUDIES = 1000  # in calibration, the training reports' frequencies weigh as much as this many studies at most
 FAMILIAR_IMAGES = 4000
@@ -76,8 +76,8 @@ def calibrate(model: MPO, val: Labelled, training: np.ndarray, override: float) 
         elif name in (*CLINICAL, DETAIL):
             among = log_odds[:, :NO_FINDING].numpy(), true[:, :NO_FINDING, 0].numpy() > 0
             thresholds[:NO_FINDING, index] = best_thresholds(name, *among)
-        band = (chances / 2).clamp(min=LEAST_DOUBT).logit() if name in SENSITIVE else thresholds[:, index]
-        doubts[:NO_FINDING, index] = band[:NO_FINDING]
+        if name in SENSITIVE:
+            doubts[:NO_FINDING, index] = (chances[:NO_FINDING] / 2).clamp(LEAST_DOUBT, UNLIKELY).logit()
 
     urgent, model.origin["urgent"] = torch.full_like(slope, NEVER), {}
     for name, index in ((name, FINDINGS.index(name)) for name in URGENT):
