@@ -1,1 +1,1 @@
-"""What evaluate.py needs: scoring, controls, results, the plot and the page."""
+"""A table of drafts (drafts.py) to scores (scoring.py) and typed results; those to a screen, a page or a table."""

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
-from functools import cache, partial
+from functools import cache
+from typing import Any
 
 import numpy as np
 
-from rrg.core.observations import NO_FINDING, POSITIVE
+from rrg.core.errors import UserError
+from rrg.core.observations import NO_FINDING
+from rrg.core.vocabulary import Vocabulary
 from rrg.data.studies import Study
-from rrg.evaluation.scoring import Scored, Scorer, Text, average
-from rrg.evaluation.steering import Weights
-from rrg.metrics.clinical import example_scores, micro_f1
+from rrg.evaluation.drafts import Drafter, Drafts, Text, draft
+from rrg.evaluation.scoring import Method, Scored, Scorer
+from rrg.metrics.clinical import counted_statuses, example_scores, micro_f1
 from rrg.metrics.details import detail_counts, detail_f1
+from rrg.metrics.objectives import BLEU_ORDERS, TEXT
 from rrg.metrics.overlap import bleu, rouge_l
 from rrg.reading.facts import Fact, facts
-from rrg.reading.text import sentences
+from rrg.reading.text import readable, sentences
 
 TRAINING_SAMPLE = 2000  # reports from which a fixed one is built
 FREQUENT_SENTENCES = 100  # the candidates for BLEU
@@ -22,68 +26,55 @@ ROUGE_SENTENCES, ROUGE_SAMPLE = 30, 200  # fewer for ROUGE-L, which meets each r
 LABELLED_SENTENCES = 3000  # searched for one that states each finding
 DETAIL_SENTENCES = 60  # the candidates for detail F1, each with other facts
 SHUFFLES = 5
+CLINICAL_SEARCHES = ("abnormal_f1", "f1", "precision", "recall", "detail_f1")
 
 Sentence = tuple[str, ...]
-Merit = Callable[[list[Text]], np.ndarray]  # what each report would score as the answer to every training study
+Merit = Callable[[list[Text]], list[float]]  # what each report would score as the answer to every training study
+Search = tuple[Sequence[Sentence], Merit]
 
 
-def training_sample(studies: Sequence[Study]) -> list[Study]:
-    return [studies[index] for index in np.random.default_rng(0).permutation(len(studies))[:TRAINING_SAMPLE]]
+def blind_controls(
+    drafter: Drafter, drafts: Drafts, scorer: Scorer, training: Sequence[Study]
+) -> tuple[dict[str, list[Scored]], int]:
+    """The scores of the fixed reports and of the grid on shuffled images, and the number of shuffles."""
+    vocabulary, studies = Vocabulary(drafter.config.vocabulary), [row.study for row in drafts.rows]
+    barred = set(vocabulary.decode(vocabulary.placeholders()) if drafter.barred else ())
+    sample = drafter.blank([training[n] for n in np.random.default_rng(0).permutation(len(training))[:TRAINING_SAMPLE]])
+    reports = fixed_reports([row.reference for row in sample], scorer.method, drafter.config.objectives, barred)
+    fixed = [scorer([x] * len(studies), True, built_for=name, report=readable(x.tokens)) for name, x in reports.items()]
+
+    times = 1 if scorer.method.extras or drafter.config.indication else SHUFFLES  # those are slow
+    orders = [derangement(len(studies), seed) for seed in range(times)]
+    if drafter.config.indication:  # moving the reports would move their indications too, so the model writes again
+        tables = draft([drafter], drafter.images([studies[index] for index in orders[0]]), studies)
+        if len(tables[0].rows) < len(studies):
+            raise UserError("an image that was read a moment ago can no longer be; check the data's disk")
+    else:
+        tables = [drafts._replace(rows=[drafts.rows[index] for index in order]) for order in orders]
+    shuffled = [average(several) for several in zip(*map(scorer.sweep, tables), strict=True)]
+    return {"fixed_reports": fixed, "shuffled_images": shuffled}, times
 
 
 def fixed_reports(
-    training: Sequence[Text],
-    findings: Callable[[Sequence[Text]], np.ndarray],
-    objectives: Sequence[str] = (),
-    barred: Set[str] = frozenset(),
+    training: Sequence[Text], method: Method, objectives: Sequence[str] = (), barred: Set[str] = frozenset()
 ) -> dict[str, Text]:
     """The best single report of training sentences for bleu1, abnormal_f1, f1 and each other built-in objective.
 
-    A score gets no report of its own where an earlier one does as well. `findings` gives the positive observations of
-    reports. Words that the model may not write are `barred` here too.
+    A score gets no report of its own where an earlier one does as well. The `barred` words are in none.
     """
     counts = Counter(one for report in training for one in sentences(report.tokens) if barred.isdisjoint(one))
     frequent = [sentence for sentence, _ in counts.most_common(LABELLED_SENTENCES)] or [()]
-    commonest: dict[bytes, Sentence] = {}  # for each finding, or pair of them
-    for sentence, stated in zip(frequent, findings([_joined([one]) for one in frequent]), strict=True):
-        if stated.sum() <= 2:
-            commonest.setdefault(stated.tobytes(), sentence)
-    true = findings(training)
-
-    def rouge(reports: list[Text]) -> np.ndarray:
-        return np.mean([[rouge_l(one.tokens, other.tokens) for one in reports] for other in training[:ROUGE_SAMPLE]], 0)
-
-    def by_example(name: str, reports: list[Text]) -> np.ndarray:
-        return np.array([example_scores(*np.broadcast_arrays(row, true))[name].mean() for row in findings(reports)])
-
-    def abnormal_f1(reports: list[Text]) -> np.ndarray:
-        rows = findings(reports)[:, :NO_FINDING]
-        return np.array([micro_f1(*np.broadcast_arrays(row, true[:, :NO_FINDING])) for row in rows])
-
-    searches: dict[str, tuple[list[Sentence], Merit]] = {
-        f"bleu{n}": (frequent[:FREQUENT_SENTENCES], _bleu_merit(training, n))
-        for n in range(1, 5)
-        if n == 1 or f"bleu{n}" in objectives
-    }
-    if "rouge_l" in objectives:
-        searches["rouge_l"] = frequent[:ROUGE_SENTENCES], rouge
-    clinical = list(commonest.values()) or frequent[:1]
-    searches["abnormal_f1"] = clinical, abnormal_f1
-    for name in ("f1", "precision", "recall"):
-        if name == "f1" or name in objectives:
-            searches[name] = clinical, partial(by_example, name)
-    if "detail_f1" in objectives:
-        searches["detail_f1"] = _detail_search(frequent, training)
-
-    best: dict[str, Text] = {}
-    for name, (candidates, merit) in searches.items():
+    best, wanted = dict[str, Text](), {"bleu1", "abnormal_f1", "f1", *objectives}
+    for name in filter(wanted.__contains__, (*TEXT, *CLINICAL_SEARCHES) if method.labeler else TEXT):
+        search = _word_search if name in TEXT else _detail_search if name == "detail_f1" else _finding_search
+        candidates, merit = search(name, frequent, training, method)
         report = _climb(candidates, merit)
-        if not best or merit([report])[0] > merit(list(best.values())).max():
+        if not best or merit([report])[0] > max(merit(list(best.values()))):
             best[name] = report
     return best
 
 
-def _climb(candidates: list[Sentence], merit: Merit) -> Text:
+def _climb(candidates: Sequence[Sentence], merit: Merit) -> Text:
     """Insert the sentence that gains most, or else drop or exchange one, until nothing gains."""
     chosen: list[Sentence] = []
     best = -np.inf
@@ -96,7 +87,7 @@ def _climb(candidates: list[Sentence], merit: Merit) -> Text:
             replacements.insert(0, [])
         changes = [chosen[:at] + new + chosen[at + 1 :] for at in places[1:] for new in replacements]
         for moves in filter(None, (additions, changes)):
-            merits = merit([_joined(move) for move in moves])
+            merits = np.array(merit([_joined(move) for move in moves]))
             if merits.max() > best:
                 chosen, best = moves[merits.argmax()], merits.max()
                 break
@@ -105,39 +96,55 @@ def _climb(candidates: list[Sentence], merit: Merit) -> Text:
 
 
 def _joined(chosen: Sequence[Sentence]) -> Text:
-    return Text.of_tokens([token for sentence in chosen for token in (*sentence, ".")])
+    return Text.of([token for sentence in chosen for token in (*sentence, ".")])
 
 
-def _bleu_merit(training: Sequence[Text], order: int) -> Merit:
-    """Corpus BLEU with no pass over the corpus: an n-gram's k-th use is matched by each reference that has a k-th."""
-    orders = range(1, order + 1)
+def _word_search(name: str, frequent: Sequence[Sentence], training: Sequence[Text], _: Method) -> Search:
+    """Corpus BLEU needs no pass over the corpus: an n-gram's k-th use is matched by each reference that has a k-th."""
+    if name == "rouge_l":
+        sample = training[:ROUGE_SAMPLE]
+        return frequent[:ROUGE_SENTENCES], lambda some: [sum(rouge_l(x.tokens, y.tokens) for y in sample) for x in some]
+    orders, length = range(1, BLEU_ORDERS[name] + 1), sum(len(report.tokens) for report in training)
     matching = Counter(use for report in training for n in orders for use in _uses(report.tokens, n))
-    reference_length = sum(len(report.tokens) for report in training)
 
     def counts(report: Text) -> list[int]:
         uses = [_uses(report.tokens, n) for n in orders]
         matches = [sum(matching[use] for use in some) for some in uses]
-        return [*matches, *(len(some) * len(training) for some in uses), reference_length]
+        return [*matches, *(len(some) * len(training) for some in uses), length]
 
-    return lambda reports: bleu([counts(report) for report in reports])[:, -1]
+    return frequent[:FREQUENT_SENTENCES], lambda some: bleu(list(map(counts, some)))[:, -1].tolist()
 
 
-def _detail_search(frequent: Sequence[Sentence], training: Sequence[Text]) -> tuple[list[Sentence], Merit]:
+def _finding_search(name: str, frequent: Sequence[Sentence], training: Sequence[Text], method: Method) -> Search:
+    """Among the commonest sentences for each finding, or pair of them."""
+    commonest, true = dict[bytes, Sentence](), method.findings(training)
+    for sentence, named in zip(frequent, method.findings([_joined([one]) for one in frequent]), strict=True):
+        if named.sum() <= 2:
+            commonest.setdefault(named.tobytes(), sentence)
+
+    def merit(named: np.ndarray) -> float:
+        if name == "abnormal_f1":
+            return micro_f1(*np.broadcast_arrays(named[:NO_FINDING], true[:, :NO_FINDING]))
+        return example_scores(*np.broadcast_arrays(named, true))[name].mean()
+
+    return list(commonest.values()) or frequent[:1], lambda some: list(map(merit, method.findings(some)))
+
+
+def _detail_search(_: str, frequent: Sequence[Sentence], training: Sequence[Text], method: Method) -> Search:
     """Texts that state the same facts score alike, so one stands for them all."""
-    first: dict[frozenset[Fact], str] = {}
+    first, counted = dict[frozenset[Fact], str](), counted_statuses(method.uncertain)
 
     def alike(report: Text) -> str:
-        return first.setdefault(frozenset(fact for fact in facts(report.text) if fact.status == POSITIVE), report.text)
+        return first.setdefault(frozenset(fact for fact in facts(report.text) if fact.status in counted), report.text)
 
     @cache
     def merit(text: str) -> float:
-        return float(detail_f1(np.dot(list(true.values()), [detail_counts(text, other) for other in true])))
+        return float(detail_f1(np.dot([*true.values()], [detail_counts(text, x, method.uncertain) for x in true])))
 
-    true = Counter(map(alike, training))
-    commonest: dict[str, Sentence] = {}
+    true, commonest = Counter(map(alike, training)), dict[str, Sentence]()
     for sentence in frequent:
         commonest.setdefault(alike(_joined([sentence])), sentence)
-    return list(commonest.values())[:DETAIL_SENTENCES], lambda reports: np.array([merit(alike(one)) for one in reports])
+    return list(commonest.values())[:DETAIL_SENTENCES], lambda some: [merit(alike(one)) for one in some]
 
 
 def _uses(tokens: Sentence, n: int) -> list[tuple[Sentence, int]]:
@@ -151,10 +158,12 @@ def derangement(count: int, seed: int) -> np.ndarray:
     return np.roll(cycle, 1)[cycle.argsort()]
 
 
-def shuffled(
-    scorer: Scorer, preferences: Sequence[Weights], reports: Sequence[Sequence[Text]], times: int
-) -> list[Scored]:
-    """The grid on other studies' images. Where a report depends on its image alone, moving the reports will do."""
-    orders = [derangement(len(reports), seed) for seed in range(times)]
-    grids = [scorer.sweep(preferences, [reports[index] for index in order], skip_meteor=True) for order in orders]
-    return [average(several) for several in zip(*grids, strict=True)]
+def average(values: Sequence[Any]) -> Any:
+    """The mean of each figure, over several scorings of the same studies."""
+    if isinstance(first := values[0], Scored):
+        return Scored(*map(average, zip(*values, strict=True)))
+    if isinstance(first, dict):
+        return {name: average([value[name] for value in values]) for name in first}
+    if all(np.array_equal(value, first) for value in values):
+        return first  # None stays None, and a count a whole number
+    return np.mean(values, axis=0) if isinstance(first, np.ndarray) else np.mean(values, axis=0).tolist()

@@ -1,27 +1,33 @@
-"""How well a model sees: its findings head's ranking and calibration, and how far the reports follow the head."""
-
-from collections.abc import Sequence
+"""How well a model sees: its head's ranking, calibration and urgent marks, and how far the reports follow the head."""
 
 import numpy as np
 
 from rrg.core.observations import NO_FINDING, OBSERVATIONS
-from rrg.evaluation.drafts import Draft
+from rrg.evaluation.drafts import Drafts
 from rrg.evaluation.scoring import Scorer, Scores, interval
-from rrg.evaluation.steering import Weights
-from rrg.metrics.clinical import share
+from rrg.metrics.clinical import share, wilson
 
 CALIBRATION_BINS = 5
 FEWEST_CASES = 5  # of either kind, for an interval: resamples of fewer are all alike, which would look like certainty
 
 
-def seeing(drafts: Sequence[Draft], preferences: Sequence[Weights], scorer: Scorer) -> Scores:
-    """Each is None where the model lacks that part."""
-    found: Scores = {"findings": None, "unfamiliar": None}
-    if drafts[0].probabilities is not None:
-        found["findings"] = head_scores(np.array([draft.probabilities for draft in drafts]), scorer)
-        found["findings"]["prompts"] = None if drafts[0].prompts is None else following(drafts, preferences, scorer)
-    if drafts[0].unfamiliarity is not None:
-        found["unfamiliar"] = share(np.array([draft.unfamiliarity for draft in drafts]) > 1)
+def seeing(drafts: Drafts, scorer: Scorer) -> Scores:
+    """Each is None where the table lacks those columns."""
+    first, findings = drafts.rows[0], None
+    if first.probabilities is not None and scorer.method.labeler:
+        findings = head_scores(np.array([row.probabilities for row in drafts.rows]), scorer)
+        findings["prompts"] = None if first.prompts is None else following(drafts, scorer)
+    flagged = np.array([row.unfamiliarity > 1 for row in drafts.rows if row.unfamiliarity is not None])
+    return {"findings": findings, "unfamiliar": share(flagged), "urgent": findings and urgent_marks(scorer) or None}
+
+
+def urgent_marks(scorer: Scorer) -> Scores:
+    found = {}
+    for name in scorer.rows[0].urgent:
+        flagged, cases = np.array([row.urgent[name] for row in scorer.rows]), scorer.true[:, OBSERVATIONS.index(name)]
+        counts = {"studies": len(cases), "flagged": flagged.sum(), "cases": cases.sum(), "found": flagged[cases].sum()}
+        rates = {"share_flagged": share(flagged), "sensitivity": share(flagged[cases])}
+        found[name] = {key: int(count) for key, count in counts.items()} | rates | {"interval": wilson(flagged[cases])}
     return found
 
 
@@ -64,12 +70,10 @@ def calibration(predicted: np.ndarray, true: np.ndarray) -> list[Scores]:
     ]
 
 
-def following(drafts: Sequence[Draft], preferences: Sequence[Weights], scorer: Scorer) -> list[Scores]:
-    rows = []
-    prompts = np.array([draft.prompts for draft in drafts])
-    for index, preference in enumerate(preferences):
-        prompted = prompts[:, index]
-        stated = scorer.findings([draft.reports[index] for draft in drafts])[:, :NO_FINDING]
+def following(drafts: Drafts, scorer: Scorer) -> list[Scores]:
+    rows, prompts = [], np.array([row.prompts for row in drafts.rows]).swapaxes(0, 1)
+    for preference, reports, prompted in zip(drafts.preferences, drafts.columns, prompts, strict=True):
+        stated = scorer.method.findings(reports)[:, :NO_FINDING]
         shares = {"prompted_stated": share(stated[prompted]), "stated_unprompted": share(~prompted[stated])}
         rows.append({"preference": preference, "prompted": int(prompted.sum()), "stated": int(stated.sum())} | shares)
     return rows

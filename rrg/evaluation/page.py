@@ -2,30 +2,21 @@
 
 import io
 from base64 import b64encode
-from collections import defaultdict
-from collections.abc import Mapping
 from itertools import compress
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 from PIL import Image
 
-from rrg.core.observations import NO_FINDING, OBSERVATIONS, POSITIVE, UNCERTAIN
-from rrg.data.loader import pixel_reader
-from rrg.data.studies import Study
-from rrg.evaluation.drafts import Draft
-from rrg.evaluation.plot import calibration_png
+from rrg.core.observations import NO_FINDING, OBSERVATIONS
+from rrg.evaluation import plot, tables
+from rrg.evaluation.drafts import Drafter
 from rrg.evaluation.results import Results
-from rrg.evaluation.scoring import Scorer, Text
-from rrg.evaluation.steering import few
-from rrg.evaluation.tables import conditions, page_tables, title, weights
-from rrg.reading.rules import mentions
+from rrg.evaluation.scoring import Scorer
+from rrg.evaluation.steering import corners
 from rrg.reading.text import readable
-from rrg.runtime.exported import Description
 
 SAMPLE_STUDIES = 12
-IMAGE_SIDE = 448
 
 
 def sample_indices(true: np.ndarray) -> list[int]:
@@ -36,45 +27,21 @@ def sample_indices(true: np.ndarray) -> list[int]:
     return [*order[abnormal][: SAMPLE_STUDIES - len(normal)].tolist(), *normal.tolist()]
 
 
-def page(results: Results, pareto: bytes, drafts: Mapping[Study, Draft], scorer: Scorer, config: Description) -> str:
-    def findings(report: Text) -> list[str]:
-        return list(compress(OBSERVATIONS[:NO_FINDING], scorer.findings([report])[0]))
-
-    def shown(study: Study) -> dict[Text, list[str]]:
-        """Preferences that give the same report share a row."""
-        rows = defaultdict(list)
-        for index in few(results["grid"]):
-            rows[drafts[study].reports[index]].append(weights(results["grid"][index]["preference"]))
-        return rows
-
+def page(results: Results, pareto: bytes, scorer: Scorer, drafter: Drafter) -> str:
     jinja = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    jinja.filters |= {"marked": marked, "readable": readable, "score_title": title, "jpeg": _jpeg}
-    jinja.filters["base64"] = lambda data: b64encode(data).decode()
-    studies = list(drafts)
-    pixels = pixel_reader(studies, config.views, config.preprocessing)
-    return jinja.get_template("page.html", globals={"findings": findings, "shown": shown}).render(
+    jinja.filters |= {"readable": readable, "jpeg": _jpeg, "base64": lambda data: b64encode(data).decode()}
+    jinja.filters["findings"] = lambda text: [*compress(OBSERVATIONS[:NO_FINDING], *scorer.method.findings([text]))]
+    pixels, shown = drafter.images([row.study for row in scorer.rows]).read, corners(results.grid, tables.SHOWN)
+    return jinja.get_template("page.html").render(
         results=results,
-        conditions=conditions(results),
-        tables=page_tables(results),
+        tables=tables,
         pareto=pareto,
-        calibration=results["findings"] and calibration_png(results["findings"]),
-        samples=[(studies[index], pixels(index), scorer.references[index]) for index in sample_indices(scorer.true)],
+        calibration=plot.calibration_png(head) if (head := results.findings) and head["mean_auc_interval"] else None,
+        shown={results.grid.index(row): tables.weights(row["preference"]) for row in shown},
+        samples=[(scorer.rows[index], pixels(index)) for index in sample_indices(scorer.true)],
     )
 
 
-def marked(text: str) -> Markup:
-    """Text as HTML, with the findings that it states or suspects marked."""
-    html, done = Markup(), 0
-    for mention in mentions(text):
-        if mention.status in (POSITIVE, UNCERTAIN) and mention.end > done:
-            start, name = max(mention.start, done), OBSERVATIONS[mention.observation]
-            html += Markup('{}<mark title="{}">{}</mark>').format(text[done:start], name, text[start : mention.end])
-            done = mention.end
-    return html + text[done:]
-
-
 def _jpeg(pixels: np.ndarray) -> bytes:
-    image, file = Image.fromarray(pixels), io.BytesIO()
-    image.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-    image.save(file, "JPEG", quality=88)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=88)
     return file.getvalue()

@@ -44,8 +44,12 @@ def retuned(
     unfamiliarity_limit: float,
     notes: Sequence[str],
     urgent: Mapping[str, float] | None = None,
+    counts: Mapping[str, Mapping[str, int]] | None = None,
 ) -> Description:
-    """Write the export `source` to `out` with these values. `notes` are Markdown, and take the place of its scores."""
+    """Write the export `source` to `out` with these values. `notes` are Markdown, and take the place of its scores.
+
+    `urgent` has the probability from which a finding marks a study, and `counts` what that mark did where it was set.
+    """
     old, digest = exported.read_description(source), exported.verify(source)
     if not old.ceiling:
         raise UserError(f"{source} has no thresholds that can be set; export a model of the default recipe")
@@ -54,16 +58,21 @@ def retuned(
     exported.check_replaceable(out, old.synthetic)
     values: dict[str, Any] = {"ceiling": np.array(ceiling, "f").tolist(), "unfamiliarity_limit": unfamiliarity_limit}
     values["urgent"] = old.urgent | dict(urgent or {})
+    kept = {name: found for name, found in old.training.get("urgent", {}).items() if name not in (urgent or {})}
+    values["training"] = old.training | {"urgent": kept | dict(counts or {})}
     new = replace(old, id=f"{old.id}-tuned-{hashlib.sha256(f'{digest} {values}'.encode()).hexdigest()[:8]}", **values)
     flagged = logit([new.urgent.get(name, 1) for name in new.observations]).clip(max=1e3)
+    edits: dict[Any, Any] = {"findings.ceiling": new.ceiling}
+    if old.sentences:  # the exporter may fold the cap at even odds into the ceiling, under a name of its own
+        edits = {("findings.ceiling", "_min"): np.minimum(new.ceiling, 0), "findings.urgent": flagged}
 
     with atomic_folder(out) as folder:
         for name in (exported.PREPROCESS, exported.DECODER, *[exported.PHRASEBOOK] * bool(old.sentences)):
             shutil.copyfile(source / name, folder / name)
         for name in (exported.ENCODER, exported.WHOLE):
             model = onnx.load(source / name)
-            for part, first in ({"ceiling": new.ceiling} | ({"urgent": flagged} if old.sentences else {})).items():
-                (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(f"findings.{part}"))
+            for names, first in edits.items():
+                (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(names))
                 array = np.array([*first, *onnx.numpy_helper.to_array(tensor)[len(first) :]], "f")
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
             for entry in model.metadata_props:

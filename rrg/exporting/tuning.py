@@ -1,159 +1,139 @@
-"""A site's own operating points: a copy of an export that states chosen findings at a chosen sensitivity.
+"""A site's own operating points: a copy of an export that names or marks chosen findings at a chosen sensitivity.
 
 Each finding gets a ceiling on its threshold, which holds at every preference. Needs no PyTorch.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from scipy.special import expit, logit
-from scipy.stats import binomtest
+from scipy.stats import beta, median_abs_deviation
 
 from rrg.core.errors import UserError, log
+from rrg.core.limits import FAR
 from rrg.core.observations import NO_FINDING, OBSERVATIONS
-from rrg.data.studies import Study, person
 from rrg.data.tables import plain_name
-from rrg.evaluation.drafts import Draft, draft_all
-from rrg.evaluation.results import HEADER, Results
-from rrg.evaluation.scoring import Method, Scorer
+from rrg.evaluation.drafts import draft
+from rrg.evaluation.findings import urgent_marks
+from rrg.evaluation.models import Model
+from rrg.evaluation.results import Results
+from rrg.evaluation.scoring import Method, Scorer, Scores
 from rrg.evaluation.steering import corners
-from rrg.evaluation.subjects import Subject
-from rrg.evaluation.tables import Table, conditions, table, weights
+from rrg.evaluation.tables import Table, at, conditions, findings_table, table, urgent_table
 from rrg.exporting.folder import retuned
 from rrg.metrics.clinical import share
+from rrg.runtime.exported import CARD
 from rrg.runtime.runner import Runner
 
-FEWEST_POSITIVES = 10
+FEWEST_POSITIVES = 10  # patients
+CONFIDENCE = 0.95  # that a threshold reaches its target on new studies of the same kind
+MARGIN = 0.1  # in log-odds below a threshold's last positive, as hosts round and an older model's prompt is no step
 FALSE_ALARMS = 0.01  # the share of the site's sound images that may be called unfamiliar
-MARGIN = 0.1  # in log-odds below the last positive, as the prompt is a steep sigmoid and no step
+JUNK = 5.0  # robust standard deviations of log unfamiliarity, above which an image is no sound one
 
 
-def parse_targets(texts: Sequence[str]) -> dict[int, float]:
+def parse_targets(texts: Sequence[str], flag: str) -> dict[int, float]:
     """Each `Finding=share`, by the observation's index."""
     indices, targets = {plain_name(name): index for index, name in enumerate(OBSERVATIONS[:NO_FINDING])}, {}
     for text in texts:
         name, _, number = text.partition("=")
-        index = indices.get(plain_name(name))
-        if index is None or index in targets:
-            raise UserError(f"--sensitivity {text}: name once one of {', '.join(OBSERVATIONS[:NO_FINDING])}")
-        if not number.replace(".", "", 1).isdecimal() or not 0 < float(number) <= 1:
-            raise UserError(f"--sensitivity {text}: give a share above 0 and up to 1, such as {name}=0.9")
+        if (index := indices.get(plain_name(name))) is None or index in targets:
+            raise UserError(f"{flag} {text}: name once one of {', '.join(OBSERVATIONS[:NO_FINDING])}")
+        if not number.replace(".", "", 1).isdecimal() or not 0 < float(number) < 1:
+            raise UserError(f"{flag} {text}: give a share above 0 and below 1, such as {name}=0.9")
         targets[index] = float(number)
     return targets
 
 
-def tune(source: Path, out: Path, subject: Subject, targets: Mapping[int, float], method: Method) -> Results:
-    config = subject.drafter.config
+def tune(model: Model, method: Method, out: Path, stated: Mapping[int, float], marked: Mapping[int, float]) -> Results:
+    """`stated` and `marked` are the sensitivities of the drafts and of the urgent mark. What they omit is kept."""
+    results, source, drafter, config = model.results, Path(str(model.results.run)), model.drafter, model.drafter.config
     if not config.ceiling or not config.unfamiliarity_limit:
         raise UserError(f"{source} has no thresholds to set; export its checkpoint again, with --findings")
     if out.exists() and any(out.iterdir()):
         raise UserError(f"{out} is not empty; give --tuned a new folder")
-    _require_positives(subject.scorer(subject.studies, "full", method), targets)  # before the long part
-    before = draft_all({"model": subject.drafter}, subject.studies, subject.studies)["model"]
-    scorer = subject.scorer(list(before), "full", method)
-    _require_positives(scorer, targets)
+    for index in {*stated, *marked}:  # before the long part
+        _patients(Scorer(model.rows, method), index)
+    scorer = Scorer((before := model.draft()[0]).rows, method)
+    scores = logit(np.array([row.probabilities for row in before.rows])).clip(-80, 15)
 
-    # A new image falls into each of the n + 1 gaps between n others equally often, whatever their distribution.
-    distances = np.sort([draft.unfamiliarity or 0 for draft in before.values()])
-    gaps, passed = len(distances) + 1, min(len(distances), math.ceil((1 - FALSE_ALARMS) * (len(distances) + 1)))
-    limit = float(config.unfamiliarity_limit * distances[passed - 1] * 1.001)  # hosts round differently
-    ceiling, after = _fit(source, subject, before, scorer, targets, limit)
+    def fit(index: int, target: float) -> float:
+        return threshold(scores[scorer.true[:, index], index], _patients(scorer, index), target)
 
-    results = HEADER | method.description | {"studies": len(before), "split": subject.split, "protocol": "full"}
-    results |= {"cleaning": config.training["cleaning"], "warnings": []}
-    results["unfamiliar"] = {"before": share(distances > 1), "limit": limit, "expected": 1 - passed / gaps}
-    results["findings"] = {
-        OBSERVATIONS[index]: {"target": target, "support": int(scorer.true[:, index].sum())}
-        | {"ceiling": float(expit(ceiling[index])), "grid": _price(index, subject, before, after, scorer)}
-        for index, target in targets.items()
-    }
-    notes = [line for one in tuning_tables(results) for line in (f"{one.title}.", "", one.markdown(), "")]
-    notes = [f"Fitted on {conditions(results).partition('; F1')[0]}.", "", *notes]
-    tuned = retuned(source, out, ceiling=ceiling, unfamiliarity_limit=limit, notes=notes)
-    log.info("wrote %s to %s", tuned.id, out)
-    return results | {"model": tuned.id, "tuned": str(out)}
-
-
-def _require_positives(scorer: Scorer, targets: Mapping[int, float]) -> None:
-    for index in targets:
-        if (count := scorer.true[:, index].sum()) < FEWEST_POSITIVES:
+    ceiling = [fit(index, stated[index]) if index in stated else old for index, old in enumerate(config.ceiling)]
+    urgent = {OBSERVATIONS[index]: float(expit(fit(index, target))) for index, target in marked.items()}
+    unfamiliar = familiar(np.array([row.unfamiliarity for row in before.rows]), config.unfamiliarity_limit)
+    values: dict[str, Any] = {"ceiling": ceiling, "urgent": urgent, "unfamiliarity_limit": unfamiliar["limit"]}
+    with TemporaryDirectory() as scratch:  # the copy's own drafts are what is reported
+        trial = replace(retuned(source, folder := Path(scratch, "model"), notes=(), **values), beam=config.beam)
+        drafter = replace(drafter, config=trial, runner=Runner(folder, drafter.runner.device))
+        (after,) = draft([drafter], drafter.images([row.study for row in before.rows]))
+    results.note(method, after.rows)
+    results.grid, old = ([one.row for one in scorer.sweep(drafts)] for drafts in (after, before))
+    results.urgent, targets = urgent_marks(Scorer(after.rows, method)) if method.labeler else {}, {}
+    for index, target in stated.items():
+        if (reached := min(row["observations"][OBSERVATIONS[index]]["sensitivity"] for row in results.grid)) < target:
             raise UserError(
-                f"only {count} of these reports state {OBSERVATIONS[index]}, and a threshold needs "
-                f"{FEWEST_POSITIVES}; add studies, or choose another --split"
+                f"at some preference the drafts would name {OBSERVATIONS[index]} in only {reached:.0%} of its cases, "
+                "as this model may ignore its prompt; ask for less, or train one with a phrasebook"
             )
+        targets[OBSERVATIONS[index]] = {"target": target, "ceiling": float(expit(ceiling[index]))}
+    results.more = {"targets": targets, "grid_before": old, "unfamiliar": unfamiliar, "tuned": str(out)}
+
+    notes = [f"Fitted on {conditions(replace(results, data=None)).partition('; F1')[0]}.", ""]
+    notes += [line for one in tuning_tables(results) for line in (f"{one.title}.", "", one.markdown(), "")]
+    if earlier := (source / CARD).read_text("utf-8").partition("\nFitted on ")[2].partition("\n## ")[0]:
+        notes.append(f"An earlier tuning's targets still hold, but for any set anew above. Fitted on {earlier.strip()}")
+    counts = {name: results.urgent[name] for name in urgent}
+    results.more["model"] = retuned(source, out, notes=notes, counts=counts, **values).id
+    log.info("wrote %s to %s", results.more["model"], out)
+    return results
 
 
-def _fit(
-    source: Path,
-    subject: Subject,
-    before: dict[Study, Draft],
-    scorer: Scorer,
-    targets: Mapping[int, float],
-    limit: float,
-) -> tuple[list[float], dict[Study, Draft]]:
-    """The ceilings, and the drafts of an export that has them. A draft may ignore its prompt, so those decide."""
-    drafter, studies, ceiling = subject.drafter, list(before), list(subject.drafter.config.ceiling)
-    scores = logit(np.array([draft.probabilities for draft in before.values()])).clip(-80, 15)
-    ranked = {index: np.sort(scores[scorer.true[:, index], index])[::-1] for index in targets}
-    needed = {index: math.ceil(round(target * len(ranked[index]), 9)) for index, target in targets.items()}
-    prompted = dict(needed)
-    while True:
-        for index, count in prompted.items():
-            ceiling[index] = float(ranked[index][count - 1]) - MARGIN
-        with TemporaryDirectory() as scratch:
-            config = retuned(source, Path(scratch, "model"), ceiling=ceiling, unfamiliarity_limit=limit, notes=())
-            trial = replace(drafter, config=config, runner=Runner(Path(scratch, "model"), drafter.runner.device))
-            after = draft_all({"trial": trial}, studies, studies)["trial"]
-        fewest = (_stated(after, scorer) & scorer.true).sum(1).min(0)
-        if not (short := {index: count - fewest[index] for index, count in needed.items() if fewest[index] < count}):
-            return ceiling, after
-        for index, lacking in short.items():
-            if prompted[index] == len(ranked[index]):
-                raise UserError(
-                    f"even when prompted for all, the drafts state {OBSERVATIONS[index]} in only {fewest[index]} of "
-                    f"{len(ranked[index])} positives at some preference; ask for less, or train the model further"
-                )
-            prompted[index] = min(prompted[index] + lacking, len(ranked[index]))
+def _patients(scorer: Scorer, index: int) -> int:
+    if (count := len(set(scorer.people[scorer.true[:, index]]))) < FEWEST_POSITIVES:
+        raise UserError(
+            f"the reports of only {count} patients name {OBSERVATIONS[index]}, and a threshold needs "
+            f"{FEWEST_POSITIVES}; add studies, or choose another --split"
+        )
+    return count
 
 
-def _stated(drafts: Mapping[Study, Draft], scorer: Scorer) -> np.ndarray:
-    """Booleans [preferences, studies, observations]."""
-    return np.array([scorer.findings(column) for column in zip(*(one.reports for one in drafts.values()), strict=True)])
+def threshold(scores: np.ndarray, patients: int, target: float) -> float:
+    """The log-odds that, with CONFIDENCE, the `target` share of new positives will reach.
 
-
-def _price(
-    index: int, subject: Subject, before: dict[Study, Draft], after: dict[Study, Draft], scorer: Scorer
-) -> list[Results]:
-    """Sensitivity and specificity at each preference, with exact intervals over as many cases as there are patients.
-
-    A threshold at the k-th of n positives has a true sensitivity of Beta(k, n - k + 1), which is where the exact
-    interval's lower end comes from, so fitting does not raise it. The negatives have no part in the fit.
+    Whatever their distribution, the share below the k-th lowest of n is Beta(k, n - k + 1). Where even the lowest
+    leaves too much below it, the lowest quarter is carried on as an exponential tail.
     """
-    true, rows = scorer.true[:, index], []
-    people = np.array(
-        [person(study) if known else study.id for study, known in zip(after, scorer.patients, strict=True)]
-    )
-    old, new = (_stated(drafts, scorer)[..., index] == true for drafts in (before, after))
-    for preference, was_right, right in zip(subject.drafter.preferences, old, new, strict=True):
-        row: Results = {"preference": preference}
-        for name, cases in (("sensitivity", true), ("specificity", ~true)):
-            row |= {f"{name}_before": share(was_right[cases]), name: share(right[cases]), f"{name}_interval": None}
-            if count := len(set(people[cases])):
-                hits = int(right[cases].sum() * count // cases.sum())
-                row[f"{name}_interval"] = list(map(float, binomtest(hits, count).proportion_ci()))
-        rows.append(row)
-    return rows
+    ranked, k = np.sort(scores), np.arange(1, patients + 1)
+    missed = beta.ppf(CONFIDENCE, k, patients - k + 1)
+    passed_over = max(0, int((missed <= 1 - target).sum()) - 1) * len(ranked) // patients
+    tail = np.mean(ranked[len(ranked) // 4] - ranked[: len(ranked) // 4])
+    return float(ranked[passed_over] - tail * max(0, np.log(missed[0] / (1 - target))) - MARGIN)
+
+
+def familiar(distances: np.ndarray, limit: float) -> Scores:
+    """A new limit from distances in units of the old. It never passes FAR, from which training's limit refuses."""
+    logs = np.log(distances + 1e-9)
+    sound = np.sort(distances[logs <= np.median(logs) + JUNK * median_abs_deviation(logs, scale="normal")]) * limit
+    gaps = len(sound) + 1  # a new image falls into each gap between the others equally often
+    new = min(FAR, 1.001 * float(sound[min(len(sound), int(np.ceil((1 - FALSE_ALARMS) * gaps))) - 1]))
+    expected, left_out = float((sound > new).sum() + 1) / gaps, len(distances) - len(sound)
+    return {"before": share(distances > 1), "limit": new, "expected": expected, "left_out": left_out}
 
 
 def tuning_tables(results: Results) -> list[Table]:
-    tables = []
-    for name, found in results["findings"].items():
-        rows = {weights(found["grid"][index]["preference"]): found["grid"][index] for index in corners(found["grid"])}
-        heading = f"{name}, in {found['support']:,} studies: its threshold is now {found['ceiling']:.3g} or lower"
-        tables.append(table(heading, rows, list(found["grid"][0])[1:], "Preference"))
-    flagged = {"Flagged": results["unfamiliar"]}
-    return [*tables, table("Unfamiliar images, before and as expected of new ones", flagged, ("before", "expected"))]
+    tables, grids = [], {"Before": results.more["grid_before"], "Now": results.grid}
+    for name, found in results.more["targets"].items():
+        rows = {at(when, row): row["observations"][name] for when, grid in grids.items() for row in corners(grid)}
+        heading = (
+            f"{name}, for a sensitivity of {found['target']:g}: named from a probability of {found['ceiling']:.3g}"
+        )
+        tables.append(findings_table(heading, rows))
+    heading = "Unfamiliar images: flagged before, expected of new sound ones, and left out as junk"
+    tables += [urgent_table(results.urgent)] if results.urgent else []
+    return [*tables, table(heading, {"All": results.more["unfamiliar"]}, ("before", "expected", "left_out"))]

@@ -13,13 +13,14 @@ BLEU_ORDERS = {"bleu1": 1, "bleu2": 2, "bleu3": 3, "bleu4": 4}
 TEXT = (*BLEU_ORDERS, "rouge_l")
 CLINICAL = ("f1", "abnormal_f1", "precision", "recall")  # those that score a labeler's observations
 DETAIL = "detail_f1"  # it scores facts, which the rules read whatever the labeler is
+OF_FINDINGS = (*CLINICAL, DETAIL, "radcliq")  # all that score more than words
 
 TextScorer = Callable[[Sequence[str], Sequence[str]], np.ndarray]
 
 
 def parse_objectives(text: str) -> tuple[str, ...]:
     names = tuple(name.strip() for name in text.split(","))
-    known = (*TEXT, *CLINICAL, DETAIL, "radcliq")
+    known = (*TEXT, *OF_FINDINGS)
     for name in names:
         if name not in known and ":" not in name:
             raise UserError(f"unknown objective {name!r}; use {', '.join(known)} or module:function")
@@ -37,19 +38,24 @@ def external_reward(name: str, device: str = "cpu") -> TextScorer:
         return lambda hypotheses, references: -scorer(hypotheses, references)["radcliq"]
 
     module, _, attribute = name.partition(":")
-    if module.partition(".")[0] in sys.stdlib_module_names:  # the name may come from someone else's checkpoint
+    if not attribute:
+        raise UserError(f"{name} names no function; write it as module:function")
+    if module.partition(".")[0] in sys.stdlib_module_names:
         raise UserError(f"the reward {name} is in Python's own library; name a function of yours")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
         function = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
+    except Exception as error:  # a module may raise anything
         raise UserError(f"cannot load the reward {name} ({first_line(error)}); put it on PYTHONPATH") from error
 
     def checked(hypotheses: Sequence[str], references: Sequence[str]) -> np.ndarray:
-        values = np.asarray(function(list(hypotheses), list(references)), dtype=float)
-        if values.shape != (len(hypotheses),) or not np.isfinite(values).all():
+        try:
+            values = np.asarray(function(list(hypotheses), list(references)))
+        except Exception as error:
+            raise UserError(f"the reward {name} failed with {type(error).__name__}: {first_line(error)}") from error
+        if values.shape != (len(hypotheses),) or values.dtype.kind not in "biuf" or not np.isfinite(values).all():
             raise UserError(f"the reward {name} must return one finite number for each of its hypotheses")
-        return values
+        return values.astype(float)
 
     return checked

@@ -1,4 +1,5 @@
 import csv
+import html
 import json
 import shutil
 import subprocess
@@ -8,8 +9,9 @@ from html.parser import HTMLParser
 import numpy as np
 import pytest
 import torch
+from markdown_it import MarkdownIt
 from PIL import Image
-from tiny import ROOT, python, refusal, succeed
+from tiny import ROOT, python, refusal, succeed, tiny_model
 
 import evaluate
 from mpo import MPO, Config, VisualExtractor
@@ -17,13 +19,16 @@ from rrg.core.files import sha256
 from rrg.core.observations import OBSERVATIONS
 from rrg.core.preprocessing import Preprocessing
 from rrg.core.search import Hypothesis
-from rrg.core.vocabulary import SEPARATOR, Vocabulary
+from rrg.core.vocabulary import SEPARATOR, UNKNOWN
 from rrg.data import synthetic
 from rrg.data.tables import write_csv
 from rrg.evaluation import checkpoint, controls, drafts, plot
+from rrg.evaluation.results import read_results
+from rrg.reading.rules import RuleLabeler
 from rrg.reading.text import CLEANING, tokenize
+from rrg.runtime import runner
 
-DRAW = plot.pareto_png
+DRAW = plot._png
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +42,7 @@ def drawn(tmp_path_factory):
 def data(drawn, tmp_path, monkeypatch):
     """A copy of the set in the working folder. Only the tests that look at the plot pay for drawing it."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plot, "pareto_png", lambda results, others: b"")
+    monkeypatch.setattr(plot, "_png", lambda figure: b"")
     return shutil.copytree(drawn, tmp_path / "data")
 
 
@@ -53,16 +58,29 @@ def make_run(data, name="run", objectives=("bleu1", "f1"), more_words=(), **conf
     """Both stages of a random model, whose RL checkpoint reacts to the preference."""
     torch.manual_seed(0)
     training = json.loads((data / "annotation.json").read_text())["train"]
-    words = (*Vocabulary.build((tokenize(study["report"]) for study in training), 1).tokens, *more_words)
+    words = (*sorted({UNKNOWN, *(word for study in training for word in tokenize(study["report"]))}), *more_words)
     small = {"backbone": "resnet10", "preprocessing": Preprocessing(32), "width": 16, "layers": 1, "max_length": 8}
     settings = {"dataset": "synthetic", "data": str(data), "sections": "findings", "labeler": "rules", "kl": 0}
-    model = MPO(Config(words, objectives, modulation=True, **small | config)).eval()
+    model = MPO(Config(words, objectives, fusion="add", **small | config)).eval()
     model.origin["settings"] = settings | {"recipe": "default", "stage": "mle"}
     model.save(data.parent / name / "rl" / "initial.safetensors")
     model.origin["settings"]["stage"] = "rl"
-    torch.nn.init.normal_(model.modulation.weight, std=0.2)
+    steer(model)
     model.save(data.parent / name / "rl" / "best.safetensors")
     return model
+
+
+def steer(model):
+    for parameter in model.fusion.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+
+
+def sound_run(data, name="run"):
+    """A run with a head and a phrasebook."""
+    model = tiny_model(layers=1, backbone_depth=1, cleaning=CLEANING)
+    model.origin["settings"] |= {"dataset": "synthetic", "data": str(data)}
+    model.findings.slope[1], model.findings.offset[1] = 0, -1  # a possible cardiomegaly, at the clinical corner
+    model.save(data.parent / name / "rl" / "best.safetensors")
 
 
 def edit_annotation(data, change):
@@ -79,7 +97,7 @@ def read_csv(path):
 
 def test_a_run_gets_a_grid_controls_and_four_files(data, tmp_path, monkeypatch):
     make_run(data)
-    monkeypatch.setattr(plot, "pareto_png", DRAW)
+    monkeypatch.setattr(plot, "_png", DRAW)
     out = tmp_path / "run/evaluation/test"
     out.mkdir(parents=True)
     (out / "notes.txt").write_text("mine")
@@ -93,9 +111,7 @@ def test_a_run_gets_a_grid_controls_and_four_files(data, tmp_path, monkeypatch):
         assert row.keys() == shuffled.keys() >= {"bleu4", "rouge_l", "f1", "abnormal_f1", "contradictions"}
         assert row["preference"] == shuffled["preference"]
     assert results["steering"]["objectives"]["bleu1"]["span"] > 0
-    # The modulation is centred, so at equal weights this RL model is its MLE checkpoint.
-    (middle,) = cli("--run run --pref 1,1 --out middle --json")["grid"]
-    assert results["controls"]["mle"] | {"preference": middle["preference"]} == middle
+    assert (results["uncertain"], results["labeler_version"]) == ("negative", RuleLabeler().version)
     assert "on bleu1 the model does not beat a fixed report" in results["warnings"][0]
     assert [row["preference"] for row in results["controls"]["mle_grid"]] == [
         row["preference"] for row in results["grid"]
@@ -163,7 +179,7 @@ def test_a_model_that_overflows_is_refused(data, tmp_path):
 def test_two_runs_are_tested_in_pairs_and_seeds_are_summed_up(data):
     model = make_run(data)
     first = cli("--run run --grid 1 --json")
-    torch.nn.init.normal_(model.modulation.weight)
+    steer(model)
     model.origin["settings"]["seed"] = 1
     model.save("second/rl/best.safetensors")
     second = cli("--run second --grid 1 --compare run --json")
@@ -181,7 +197,9 @@ def test_two_runs_are_tested_in_pairs_and_seeds_are_summed_up(data):
     model.save("no_kl/rl/best.safetensors")
     other = cli("--run no_kl --grid 1 --json")["grid"][0]
     assert "another kl: 0.5, not 0" in cli("--seeds run no_kl", fails=True)
-    header, _, seeds, alone, blind = (line.split(" | ") for line in cli("--table run second no_kl").splitlines()[:5])
+    assert [row["preference"]["f1"] for row in cli("--table no_kl --json")["rows"]] == [0, 1]
+    printed = cli("--table run second no_kl --pref 1,0").splitlines()
+    header, _, seeds, alone, blind = (line.split(" | ") for line in printed[:5])
     assert [header[1], seeds[0], alone[0]] == ["BLEU-1", "| run (2 seeds) at 1, 0", "| no_kl at 1, 0"]
     assert seeds[1] == f"{sum(scores) / 2:.3f} ({min(scores):.3f} to {max(scores):.3f})"
     assert (
@@ -232,17 +250,22 @@ def test_an_export_is_compared_with_another_wherever_that_was_evaluated(exported
     assert "seeded" not in result.stderr and "set aside" not in result.stderr
     assert {(one["control"], one["lead"]) for one in json.loads(result.stdout)["paired"]} == {(str(exported[0]), 0)}
     again = succeed(evaluate, f"{flags} --compare {exported[0]} --out out")
-    assert (result.stderr.count("wrote results"), again.stderr.count("wrote results")) == (2, 1)
+    assert (result.stderr.count("wrote the"), again.stderr.count("wrote the")) == (2, 1)
 
 
-def test_a_findings_head_is_scored_and_its_calibration_is_on_the_page(data, tmp_path):
-    make_run(data, findings=True)
+def test_a_findings_head_is_scored_and_its_calibration_is_on_the_page(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(plot, "_png", lambda figure: b"drawn")
+    sound_run(data)
     tables = cli("--run run --grid 1 --split train --out out")
-    findings = json.loads((tmp_path / "out/results.json").read_text())["findings"]
-    assert findings["mean_auc"] == 0.5  # an untrained head says the same of every image
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    findings, mark = results["findings"], results["urgent"]["Pneumothorax"]
+    assert [results[key] for key in ("uncertain", "protocol", "as_exported")] == ["positive", "full", None]
+    assert "hedged findings count as named" in tables and "The urgent mark" in tables
+    assert (mark["studies"], mark["cases"]) == (21, findings["observations"]["Pneumothorax"]["support"])
+    assert [findings["prompts"][1][key] for key in ("prompted_stated", "stated_unprompted")] == [1, 0]
     assert len(findings["prompts"]) == 2 and "Mean AUC" in tables
     page = (tmp_path / "out/index.html").read_text()
-    assert all(part in page for part in ("Observed against predicted", "Reports against their prompts", "Detail F1"))
+    assert all(part in page for part in ("Observed against predicted", "Denied", "Detail F1"))
 
 
 def test_each_image_meets_the_backbone_once_however_the_grid_is_cut(data, tmp_path, monkeypatch):
@@ -252,7 +275,7 @@ def test_each_image_meets_the_backbone_once_however_the_grid_is_cut(data, tmp_pa
     tables = cli("--run run --grid 0.5 --out whole")
     assert len(tables.splitlines()) <= 35 and max(map(len, tables.splitlines()[1:])) <= 120
     assert all(part in tables for part in ("labeler rules", "0, 1, 0", "MLE checkpoint", "hypervolume"))
-    monkeypatch.setitem(checkpoint.BEAMS_AT_ONCE, "cpu", 12)
+    monkeypatch.setattr(checkpoint, "MAX_ROWS", 12)
     monkeypatch.setattr(drafts, "IMAGES_AT_ONCE", 4)
     cli("--run run --grid 0.5 --out cut --device cpu")
     assert seen == [6, 4, 2]
@@ -266,8 +289,8 @@ def test_the_mle_control_uses_its_own_backbone_where_that_differs(data, tmp_path
     model.save(tmp_path / "run/rl/best.safetensors")
     results = cli("--run run --pref 1,1 --json")
     alone = cli("--run run/rl/initial.safetensors --pref 1,1 --json")
-    assert results["controls"]["mle"]["bleu1"] == alone["grid"][0]["bleu1"] != results["grid"][0]["bleu1"]
-    assert alone["controls"]["mle"] is None
+    assert results["controls"]["mle_grid"][0]["bleu1"] == alone["grid"][0]["bleu1"] != results["grid"][0]["bleu1"]
+    assert alone["controls"]["mle_grid"] is None
     assert json.loads((tmp_path / "run/evaluation/test/results.json").read_text()) == results
 
 
@@ -333,7 +356,7 @@ def test_each_part_is_scored_and_scores_the_same_as_files(data, tmp_path, monkey
 
     ids = model.vocabulary.known(f"no effusion . {SEPARATOR} the lungs is normal .".split())
     written = Hypothesis(tuple(ids), -1.0, True)
-    monkeypatch.setattr(checkpoint, "beam_search", lambda _, images, count, *__: [[written] * count] * images)
+    monkeypatch.setattr(runner, "beam_search", lambda _, images, count, *__, **___: [[written] * count] * images)
     cli("--run run --data site.csv --pref 1,0 --out out")
     assert "Scores of the impression" in (tmp_path / "out/index.html").read_text()
     (row,) = json.loads((tmp_path / "out/results.json").read_text())["grid"]
@@ -360,6 +383,9 @@ def test_the_field_protocol_cuts_references_and_is_the_default_for_its_cleaning(
     assert cli("--run run --pref 1,0 --out full --protocol full --json")["protocol"] == "full"
     field, full = (read_csv(tmp_path / name / "reports.csv")[0]["reference"].split() for name in ("field", "full"))
     assert len(field) == 7 < len(full)
+    sound_run(data, "sound")  # its drafts may be far longer than the 9 tokens that it was trained at
+    cli("--run sound --pref 1,0 --out sound/field --protocol field")
+    assert len(read_csv(tmp_path / "sound/field/reports.csv")[0]["reference"].split()) == 8
 
 
 def test_unreadable_studies_are_counted(data):
@@ -382,51 +408,100 @@ def test_own_rewards_and_radcliq_are_scored(data, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("rrg.metrics.radcliq.RadCliQ", lambda device: errors)
     make_run(data, objectives=("own_score:words", "radcliq"))
-    results = cli("--run run --pref 1,0 --json")
+    unnamed = cli("--run run --pref 1,0 --json")
+    assert "own_score" not in sys.modules and "own_score:words" not in unnamed["grid"][0]
+    assert unnamed["warnings"][0].endswith("unless you pass --metric own_score:words")
+    figures = []
+    monkeypatch.setattr(plot, "_png", lambda figure: figures.append(figure) or b"")
+    results = cli("--run run --pref 1,0 --metric own_score:words --json")
     (row,) = results["grid"]
     assert (row["own_score:words"], row["radcliq"]) == (row["length"], 1)
     assert results["steering"]["hypervolume"] == pytest.approx(row["length"] * 1.450143)
-    figure = plot.pareto_figure(results, {})
-    assert [bool(axes.yaxis_inverted()) for axes in figure.axes] == [False, True]
+    assert [bool(axes.yaxis_inverted()) for axes in figures[0].axes] == [True, False]
 
 
 @pytest.mark.parametrize(
     ("objectives", "panels"),
-    [("bleu1", 1), ("bleu1,abnormal_f1", 1), ("bleu1,rouge_l,f1", 4), ("bleu1,bleu4,f1,recall", 4)],
+    [("bleu1", 1), ("bleu1,abnormal_f1", 1), ("bleu1,rouge_l,f1", 3)],
 )
-def test_the_plot_shows_every_point_and_labels_the_corners(data, objectives, panels):
+def test_the_plot_shows_every_point_and_labels_the_corners(data, objectives, panels, monkeypatch):
     make_run(data, objectives=tuple(objectives.split(",")))
     results = cli("--run run --grid 1 --beam 1 --json")
-    figure = plot.pareto_figure(results, {"_other$x^$": results})
+    monkeypatch.setattr(plot, "_png", lambda figure: DRAW(figure) and figure)
+    figure = plot.pareto_png(read_results(data.parent / "run", "test")[0], {"_other$x^$": results["grid"]})
     assert len(figure.axes) == panels
-    assert [text.get_text() for text in figure.legends[0].texts][:3] == ["run", "other$x^$", "shuffled images"]
+    assert [text.get_text() for text in figure.legends[0].texts][:4] == [
+        "run",
+        "shuffled images",
+        "MLE checkpoint",
+        "other$x^$",
+    ]
     assert len(figure.axes[0].texts) == len(results["grid"])
-    drawn = figure.axes[0].lines[0].get_xydata()
+    drawn = figure.axes[-1].lines[0].get_xydata()
     assert sorted(drawn.tolist()) == sorted([row["bleu1"], row["abnormal_f1"]] for row in results["grid"])
 
 
-def test_compare_overlays_only_what_is_comparable(data, tmp_path, monkeypatch):
+def test_compare_scores_anew_what_is_of_the_same_studies_and_tables_mix_nothing(data, tmp_path):
     make_run(data)
-    overlaid = []
-    monkeypatch.setattr(plot, "pareto_png", lambda results, others: overlaid.extend(others) or b"")
     assert "no saved evaluation" in cli("--run run --compare run", fails=True)
     saved = cli("--run run/rl --grid 1 --json")
-    cli("--run run --grid 1 --out out --compare run --compare run/rl --compare run/evaluation/test/results.json")
-    assert len(overlaid) == 3
-    for flags, cause in [("--protocol field", "protocol"), ("--uncertain positive", "uncertain")]:
-        assert f"differs in {cause}" in cli(f"--run run --compare out {flags}", fails=True)
+    places = ["run", "run/rl", "run/rl/best.safetensors", "run/evaluation/test/results.json"]
+    results = cli(f"--run run --grid 1 --uncertain positive --out out --json --compare {' --compare '.join(places)}")
+    assert {(one["control"], one["lead"]) for one in results["paired"][3:]} == {(place, 0) for place in places}
+    assert "differs in protocol" in cli("--run run --compare out --protocol field", fails=True)
     for change, cause in [
         ({"split": "val"}, "differs in split"),
         ({"labeler": "chexbert"}, "differs in labeler"),
+        ({"labeler_version": "0"}, "differs in labeler_version"),
+        ({"uncertain": "positive"}, "differs in uncertain"),
         ({"references_sha256": "0"}, "differs in references"),
         ({"studies": 5}, "differs in studies"),
         ({"format": 2}, "upgrade"),
-        ({"grid": []}, "not the evaluation of a run"),
-        ({"grid": [{"preference": {"bleu1": "x"}}]}, "not the evaluation of a run"),
-        ({"grid": [{"preference": {"bleu1": 1}}]}, "has no bleu1"),
     ]:
         (tmp_path / "other.json").write_text(json.dumps(saved | change))
-        assert cause in cli("--run run --grid 1 --compare other.json", fails=True)
+        assert all(cause in cli(f"{mode} run other.json", fails=True) for mode in ("--table", "--seeds"))
+
+
+def test_an_earlier_checkpoints_evaluation_is_not_the_runs(data, tmp_path):
+    model = make_run(data)
+    cli("--run run --pref 1,0")
+    (tmp_path / "run/mle").mkdir()
+    shutil.move("run/rl/best.safetensors", "run/mle")
+    steer(model)
+    model.save("run/rl/best.safetensors")
+    for flags in ("--seeds", "--table", "--run run/mle --compare"):
+        assert "only by another" in cli(f"{flags} run", fails=True)
+    assert cli("--seeds run/mle --json")["runs"] == ["run/mle"]
+
+
+@pytest.mark.parametrize("release", ["fixtures", "fixtures_2", "fixtures_3"])
+def test_a_releases_results_open_but_meet_no_other_labelers(release, tmp_path):
+    run = ROOT / "tests/release" / release / "runs/default"
+    stored = json.loads((run / "evaluation/test/results.json").read_text())
+    assert all(f"{stored['grid'][1]['bleu4']:.3f}" in cli(f"{mode} {run}") for mode in ("--seeds", "--table"))
+    assert "differs in labeler_version" in cli(f"--table {run} {run}/evaluation/test/reports.csv", fails=True)
+
+
+def test_another_systems_file_stands_beside_a_run_under_its_policy(data, tmp_path):
+    sound_run(data)
+    edit_annotation(data, lambda content: [study.update(report="Effusion.") for study in content["test"]])
+    ids, odd = [study["id"] for study in edit_annotation(data, len)["test"]], "[a]_<b>*|&.txt"
+    write_csv(tmp_path / "theirs.csv", ("id", "report"), [(name, "Possible effusion.") for name in ids[::-1]])
+    (tmp_path / odd).write_text("Possible effusion.\n" * 3 + "Clear.\n" * 3)
+    write_csv(tmp_path / "true.csv", ("id", "report"), [(name, "Effusion.") for name in ids])
+    assert cli("--predictions theirs.csv --references true.csv --out alone --json")["abnormal_f1"] == 0
+    results = cli(f"--run run --grid 0.5 --compare theirs.csv --compare {odd} --compare alone --json")
+    assert [one["control_score"] for one in results["paired"] if one["score"] == "abnormal_f1"] == [1, 2 / 3, 1]
+    rows = cli(f"--table theirs.csv run {odd} alone --json")["rows"]
+    assert [row["abnormal_f1"]["mean"] for row in rows] == [1, results["grid"][1]["abnormal_f1"], 2 / 3, 1]
+    assert f"<td>{html.escape(odd)}</td>" in MarkdownIt("commonmark").enable("table").render(cli(f"--table run {odd}"))
+    assert r"{[}a{]}\_$<$b$>${*}$|$\&.txt & " in cli(f"--table run {odd} --latex")
+    assert "not the evaluation of a run" in cli("--table theirs.csv", fails=True)
+
+    write_csv(tmp_path / "theirs.csv", ("id", "report"), [(name, "Clear.") for name in ids[1:]])
+    assert "no prediction for 1 references" in cli("--run run --compare theirs.csv", fails=True)
+    (data / "images" / edit_annotation(data, len)["test"][0]["image_path"][0]).write_bytes(b"no image")
+    assert cli("--run run --grid 1 --compare theirs.csv --json")["studies"] == 5
 
 
 def test_report_text_stays_text_in_the_page_and_the_csv(data, tmp_path):
@@ -439,7 +514,7 @@ def test_report_text_stays_text_in_the_page_and_the_csv(data, tmp_path):
     parser.handle_starttag, parser.handle_data = lambda tag, pairs: tags.append((tag, dict(pairs))), text.append
     parser.feed((tmp_path / "out/index.html").read_text())
     names = [tag for tag, _ in tags]
-    assert names.count("article") == 6 and "mark" in names and not {"script", "link", "a"} & set(names)
+    assert names.count("article") == 6 and not {"script", "link", "a"} & set(names)
     assert [pairs["src"][:11] for _, pairs in tags if "src" in pairs] == ["data:image/"] * 7
     assert hostile["id"] in text
     assert read_csv(tmp_path / "out/reports.csv")[0]["id"] == "'" + hostile["id"]
@@ -461,7 +536,7 @@ def test_mistakes_about_a_run_get_one_line(data, tmp_path):
         ("--run run --data junk", "junk"),
         ("--run run --data moved", "moved does not exist"),
         ("--run run --out junk", "junk"),
-        ("--run run --compare junk", "results.json"),
+        ("--run run --compare junk", "no known header"),
     ]:
         assert cause in cli(arguments, fails=True)
     edit_annotation(data, lambda content: content["test"].clear())
@@ -483,6 +558,7 @@ def test_mistakes_about_a_run_get_one_line(data, tmp_path):
         ("--run r --model m", "--model does not go with --run"),
         ("--run r other", "an argument without a flag does not go with --run"),
         ("--run r --split all", "is for --model"),
+        ("--model m --urgent Edema=0.9", "need both --model and --tuned"),
         ("--seeds", "needs evaluated runs"),
         ("--seeds a --beam 2", "--beam does not go with --seeds"),
         ("--seeds a --latex", "--latex does not go with --seeds"),
@@ -508,7 +584,9 @@ def test_files_are_cleaned_unless_pretokenized(files):
     assert (cleaned["cleaning"], raw["cleaning"]) == (CLEANING, "none")
     assert cleaned["rouge_l"] > 1 / 3 and raw["rouge_l"] == 0
     assert cli(f"{files} --json --text r2gen-iu")["cleaning"] == "r2gen-iu"
-    assert "macro over 5" in cli(files)
+    assert f"{cleaned['intervals']['bleu1'][1]:.3f}" in cli(files)
+    assert "a column named 'Nr'" in cli(f"{files} --id-column Nr", fails=True)
+    assert "against itself" in cli("--predictions true.txt --references true.txt", fails=True)
 
 
 def test_labels_are_saved_in_order_from_the_whole_text(files, tmp_path):
@@ -518,6 +596,8 @@ def test_labels_are_saved_in_order_from_the_whole_text(files, tmp_path):
     cells = [(row["Pneumothorax"], row["Edema"], row["No Finding"]) for row in labels]
     assert cells == [("0", "", "1"), ("", "", "1"), ("", "-1", "")]
     assert "would overwrite" in cli(f"{files} --save-labels true.txt", fails=True)
+    (tmp_path / "reports.csv").write_text("mine")
+    assert "would overwrite" in cli(f"{files} --out .", fails=True)
 
 
 def test_two_files_are_tested_in_pairs_whatever_their_order(files, tmp_path):
@@ -544,7 +624,7 @@ def test_drafts_are_monitored_by_month_without_the_unsigned_ones(files, tmp_path
     assert (results["unsigned"], trend) == (5, [("2025-12", 10, 1), ("2026-01", 10, 0)])
     assert "'months'" in cli(f"{command}s", fails=True)
     write_csv(tmp_path / "signed.csv", ("id", "date", "report"), [(1, "01/02/2025", "Edema.")])
-    assert "month of every date" in cli(command, fails=True)
+    assert "the date's month" in cli(command, fails=True)
 
 
 def test_patients_are_resampled_in_files_and_in_a_manifest(data, tmp_path):
@@ -555,10 +635,11 @@ def test_patients_are_resampled_in_files_and_in_a_manifest(data, tmp_path):
     ]
     write_csv(tmp_path / "site.csv", ("image", "report", "split", "MRN"), rows)
     (row,) = cli("--run run --data site.csv --pref 1,0 --out out --json")["grid"]
-    made = [(one["id"], one["prediction"]) for one in read_csv(tmp_path / "out/reports.csv")]
-    write_csv(tmp_path / "made.csv", ("id", "prediction"), made)
+    saved = zip(read_csv(tmp_path / "out/reports.csv"), rows, strict=True)
+    made = [(one["id"], one["prediction"], one["reference"], listed[-1]) for one, listed in saved]
+    write_csv(tmp_path / "made.csv", ("id", "prediction", "reference", "MRN"), made)
     alone = cli("--predictions out/reports.csv --references out/reports.csv --json")["intervals"]["rouge_l"]
-    together = cli("--predictions made.csv --references site.csv --json")["intervals"]["rouge_l"]
+    together = cli("--predictions made.csv --references made.csv --pretokenized --json")["intervals"]["rouge_l"]
     assert row["intervals"]["rouge_l"] == pytest.approx(together) != alone
 
 
@@ -568,6 +649,37 @@ def test_a_users_metric_scores_files(files, tmp_path, monkeypatch):
     results = cli(f"{files} --metric own_metric:blank --json")
     assert (results["own_metric:blank"], results["intervals"]["own_metric:blank"]) == (1 / 3, [0, 1])
     assert "module:function" in cli(f"{files} --metric blank", fails=True)
+
+
+@pytest.mark.parametrize("value", ["0.5", "None", "{'a': 1}", "['0.5'] * len(made)", "[[1], [1, 2]]", "1 / 0", "(("])
+def test_a_faulty_metric_gets_one_line_before_any_scoring(files, tmp_path, monkeypatch, value):
+    (tmp_path / "faulty.py").write_text(f"def score(made, true):\n    return {value}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(evaluate, "Scorer", None)
+    assert "faulty:score" in cli(f"{files} --metric faulty:score", fails=True)
+    sys.modules.pop("faulty", None)
+
+
+def test_a_metric_that_prints_does_not_spoil_the_json(files, tmp_path):
+    code = "import os\nprint('a')\ndef score(made, true):\n    os.system('echo b')\n    return [1] * len(made)\n"
+    (tmp_path / "chatty.py").write_text(code)
+    done = python(f"{ROOT}/evaluate.py {files} --metric chatty:score --json", cwd=tmp_path)
+    assert json.loads(done.stdout)["chatty:score"] == 1 and {"a", "b"} <= set(done.stderr.split())
+
+
+def test_reports_in_another_language_get_no_clinical_scores(data, files, tmp_path):
+    (tmp_path / "german.txt").write_text("Kein Pneumothorax.\nKein Erguss.\nHerz nicht verbreitert.\n")
+    edit_annotation(data, lambda content: [study.update(report="Kein Erguss.") for study in content["test"]])
+    make_run(data)
+    make_run(data, "words", objectives=("bleu1", "rouge_l"))
+    for flags in (f"{files} --references", f"{files} --predictions", f"{files} --compare"):
+        assert "not in English" in cli(f"{flags} german.txt", fails=True)
+    assert "not in English" in cli("--run run", fails=True)
+    assert cli(f"{files} --references german.txt --labeler none --json")["f1"] is None
+    results = cli("--run words --grid 1 --json")
+    assert (results["labeler"], list(results["steering"]["objectives"])) == ("none", ["bleu1", "rouge_l"])
+    assert results["grid"][0]["abnormal_f1"] is None and results["controls"]["fixed_reports"][0]["bleu1"] > 0
+    assert "ROUGE-L" in (printed := cli("--table words")) and "F1 |" not in printed
 
 
 def test_meteor_runs_only_on_request_and_not_for_shuffles(data, files, monkeypatch):
@@ -584,7 +696,7 @@ def test_meteor_runs_only_on_request_and_not_for_shuffles(data, files, monkeypat
 def test_scoring_files_imports_nothing_heavy(files):
     script = (
         f"import sys; sys.path.insert(0, {str(ROOT)!r}); import evaluate; evaluate.main({files.split()});"
-        "sys.exit(' '.join({'torch', 'matplotlib', 'scipy', 'transformers', 'pydicom'} & set(sys.modules)) or 0)"
+        "sys.exit(' '.join({'torch', 'matplotlib', 'scipy', 'transformers', 'onnxruntime'} & set(sys.modules)) or 0)"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

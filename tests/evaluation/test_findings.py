@@ -5,14 +5,14 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from rows import reports, scorer_of
 from scipy.stats import mannwhitneyu
 
-from rrg.evaluation.drafts import Draft
+from rrg.evaluation.drafts import Drafts
 from rrg.evaluation.findings import auc, calibration, head_scores, seeing
-from rrg.evaluation.scoring import Method, Scorer, Text
-from rrg.reading.rules import RuleLabeler
+from rrg.evaluation.scoring import Scorer
 
-NORMAL, HEART, EDEMA = (Text.of_text(text, "none") for text in ("the lungs are clear .", "cardiomegaly .", "edema ."))
+NORMAL, HEART, EDEMA = reports("the lungs are clear .", "cardiomegaly .", "edema .")
 
 
 @given(arrays(int, (3, 12), elements=st.integers(0, 3), fill=st.nothing()))
@@ -26,7 +26,7 @@ def test_the_auc_of_a_resample_is_that_of_its_studies_with_ties(columns):
 
 def test_the_interval_of_an_auc_has_the_width_that_theory_gives():
     probabilities = np.random.default_rng(0).random((400, 13))
-    found = head_scores(probabilities, Scorer([HEART, NORMAL] * 200, Method(RuleLabeler())))
+    found = head_scores(probabilities, scorer_of(*[HEART, NORMAL] * 200))
     low, high = found["observations"]["Cardiomegaly"]["interval"]
     assert high - low == pytest.approx(2 * 1.96 * (401 / 12 / 200**2) ** 0.5, rel=0.1)
 
@@ -44,11 +44,15 @@ def test_a_worked_example():
     def draft(report, heart, edema, unfamiliarity=0.9):
         probabilities = np.zeros(13)
         probabilities[[1, 4]] = heart, edema
-        return Draft([NORMAL, report], probabilities, unfamiliarity, np.array([probabilities > 1, probabilities > 0.5]))
+        prompts = np.array([probabilities > 1, probabilities > 0.5])
+        return [NORMAL, report], probabilities, unfamiliarity, {"Cardiomegaly": heart > 0.35}, prompts
 
     drafts = [draft(HEART, 0.9, 0.6), draft(NORMAL, 0.3, 0.1), draft(EDEMA, 0.4, 0.2), draft(HEART, 0.1, 0.3, 1.1)]
-    scorer = Scorer([HEART, HEART, EDEMA, NORMAL], Method(RuleLabeler()))
-    found = json.loads(json.dumps(seeing(drafts, [{"f1": 0}, {"f1": 1}], scorer), allow_nan=False))
+    blank = scorer_of(HEART, HEART, EDEMA, NORMAL)
+    rows = [row._make([*row[:2], *rest]) for row, rest in zip(blank.rows, drafts, strict=True)]
+    found = json.loads(
+        json.dumps(seeing(Drafts([{"f1": 0}, {"f1": 1}], rows), Scorer(rows, blank.method)), allow_nan=False)
+    )
     findings = found["findings"]
     areas = [findings["observations"][name]["auc"] for name in ("Cardiomegaly", "Edema", "Fracture")]
     assert areas == [3 / 4, 1 / 3, None]
@@ -58,10 +62,12 @@ def test_a_worked_example():
     shares = [(row["prompted_stated"], row["stated_unprompted"]) for row in findings["prompts"]]
     assert shares == [(None, None), (1 / 2, 2 / 3)]
     assert found["unfamiliar"] == 1 / 4
+    mark = found["urgent"]["Cardiomegaly"]
+    assert [mark[key] for key in ("flagged", "found", "sensitivity", "share_flagged")] == [2, 1, 1 / 2, 2 / 4]
 
 
 def test_what_a_model_lacks_or_the_studies_cannot_show_is_none():
-    scorer = Scorer([NORMAL] * 2, Method(RuleLabeler()))
-    assert seeing([Draft([NORMAL])] * 2, [{"f1": 1}], scorer) == {"findings": None, "unfamiliar": None}
-    findings = seeing([Draft([NORMAL], [0.1] * 13)] * 2, [{"f1": 1}], scorer)["findings"]
+    scorer = scorer_of(NORMAL, NORMAL)
+    assert seeing(Drafts([], scorer.rows), scorer) == {"findings": None, "unfamiliar": None, "urgent": None}
+    findings = seeing(Drafts([], [row._replace(probabilities=[0.1] * 13) for row in scorer.rows]), scorer)["findings"]
     assert findings["mean_auc"] is findings["prompts"] is None

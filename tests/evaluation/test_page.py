@@ -1,26 +1,7 @@
-import html
-import re
-
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from rrg.evaluation.page import marked, sample_indices
-
-PIECES = ["<b>", "&amp;", '"', "no ", "effusion ", "heart ", "and mediastinum ", "are enlarged", ". ", "possible "]
-
-
-def test_stated_findings_are_marked_and_denied_ones_are_not():
-    page = marked("Mild cardiomegaly. No pneumothorax. Possible pneumonia.")
-    assert re.findall(r">(\w+)</mark>", page) == ["cardiomegaly", "pneumonia"]
-
-
-@given(st.lists(st.sampled_from(PIECES)).map("".join))
-def test_marking_keeps_the_text_and_adds_no_other_markup(text):
-    bare = re.sub(r'<mark title="[\w ]+">|</mark>', "", marked(text))
-    assert "<" not in bare
-    assert html.unescape(bare) == text
+from rrg.evaluation.page import sample_indices
 
 
 @pytest.mark.parametrize(("abnormal", "normal", "shown"), [(50, 50, (8, 4)), (2, 50, (2, 10)), (50, 0, (12, 0))])

@@ -2,20 +2,16 @@ import json
 
 import numpy as np
 import pytest
+from rows import reports, rows
+from rows import scorer_of as scorer
 
 from rrg.core.errors import UserError
-from rrg.evaluation.scoring import Method, Scorer, Text, average
+from rrg.evaluation.controls import average
+from rrg.evaluation.drafts import Text
+from rrg.evaluation.scoring import Method, Scorer
 from rrg.reading.rules import RuleLabeler
 
 NORMAL, EFFUSION, HEART = "the lungs are clear .", "there is a small pleural effusion .", "the heart is enlarged ."
-
-
-def reports(*texts):
-    return [Text.of_text(text, "none") for text in texts]
-
-
-def scorer(*texts, **how):
-    return Scorer(reports(*texts), Method(RuleLabeler(), **how))
 
 
 def test_a_resample_scores_as_those_studies_would():
@@ -71,13 +67,29 @@ def test_empty_reports_and_no_abnormal_study_give_valid_json():
 
 
 @pytest.mark.parametrize(("uncertain", "expected"), [("negative", 0), ("positive", 1)])
-def test_the_policy_for_uncertain(uncertain, expected):
-    assert scorer(EFFUSION, uncertain=uncertain)(reports("possible pleural effusion .")).row["abnormal_f1"] == expected
+def test_the_policy_for_uncertain_reaches_details_and_sides(uncertain, expected):
+    row = scorer("left pleural effusion .", uncertain=uncertain)(reports("possible left pleural effusion .")).row
+    assert [row[key] for key in ("abnormal_f1", "detail_f1", "true_side")] == [expected] * 3
+
+
+def test_plain_statements_and_denials_are_counted():
+    made = reports(EFFUSION, f"{HEART} possible edema .", "no pleural effusion .", "no acute cardiopulmonary process .")
+    row = scorer(*[EFFUSION] * 4, uncertain="positive")(made).row
+    assert (row["plain_precision"], row["micro_precision_14"]) == (1 / 2, 1 / 5)
+    assert [row["observations"][name]["denied"] for name in ("Pleural Effusion", "Edema")] == [2 / 4, None]
+
+
+def test_without_a_labeler_only_words_are_scored():
+    made = reports(HEART, NORMAL)
+    words, every = Scorer(rows([HEART] * 2), Method(None))(made).row, scorer(HEART, HEART)(made).row
+    kept = {"bleu1", "bleu2", "bleu3", "bleu4", "rouge_l"}
+    assert words.pop("intervals") == {name: every["intervals"][name] for name in kept}
+    assert words == {key: every[key] if key in {*kept, "length", "distinct_reports"} else None for key in words}
 
 
 def test_the_labeler_sees_each_text_once():
     seen = []
-    score = Scorer(reports(NORMAL, HEART, HEART), Method(lambda texts: seen.extend(texts) or RuleLabeler()(texts)))
+    score = Scorer(rows([NORMAL, HEART, HEART]), Method(lambda texts: seen.extend(texts) or RuleLabeler()(texts)))
     score(reports(EFFUSION, EFFUSION, HEART))
     score(reports(HEART, EFFUSION, NORMAL))
     assert seen == [NORMAL, HEART, EFFUSION]
@@ -102,10 +114,10 @@ def test_details_and_sides_tell_apart_what_f1_cannot():
 
 
 def test_copies_of_a_patients_study_do_not_narrow_the_interval():
-    made, method = reports(HEART, NORMAL) * 20, Method(RuleLabeler())
+    made = reports(HEART, NORMAL) * 20
 
     def width(copies, patients=()):
-        low, high = Scorer(reports(HEART) * 40 * copies, method, patients)(made * copies).row["intervals"]["f1"]
+        low, high = scorer(*[HEART] * 40 * copies, patients=patients)(made * copies).row["intervals"]["f1"]
         return high - low
 
     assert width(4, [f"{'0' * copy}{patient}" for copy in range(4) for patient in range(1, 41)]) == width(1)
@@ -113,5 +125,5 @@ def test_copies_of_a_patients_study_do_not_narrow_the_interval():
 
 
 def test_a_resample_of_unequal_patients_is_a_mean_over_its_studies():
-    scorer = Scorer(reports(HEART) * 5, Method(RuleLabeler()), ["a", "a", "a", "b", ""])
-    assert set(scorer(reports(HEART) * 5).resampled["f1"]) == {1}
+    score = scorer(*[HEART] * 5, patients=["a", "a", "a", "b", ""])
+    assert set(score(reports(HEART) * 5).resampled["f1"]) == {1}

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from rrg.evaluation.steering import backwards_warnings, hypervolume, steering
+from rrg.evaluation.steering import hypervolume, steering, weights_on
 
 
 @given(arrays(int, st.tuples(st.integers(1, 8), st.integers(1, 5)), elements=st.integers(-1, 4)))
@@ -21,7 +21,7 @@ def grid(second, *rows):
 
 
 def test_a_trade_off_has_spans_correlations_and_both_volumes():
-    found = steering(grid("f1", (0, 0.5, 0.4, 0.1), (0.5, 0.4, 0.3, 0.2), (1, 0.3, 0.2, 0.4)))
+    found, _ = steering(grid("f1", (0, 0.5, 0.4, 0.1), (0.5, 0.4, 0.3, 0.2), (1, 0.3, 0.2, 0.4)))
     assert found["hypervolume"] == pytest.approx(0.5 * 0.4)
     assert found["hypervolume_bleu1_abnormal_f1"] == pytest.approx(0.5 * 0.1 + 0.4 * 0.1 + 0.3 * 0.2)
     assert found["objectives"] == {
@@ -32,21 +32,21 @@ def test_a_trade_off_has_spans_correlations_and_both_volumes():
 
 
 def test_a_falling_radcliq_is_a_gain():
-    found = steering(grid("radcliq", (0, 0.5, 1.450143, 0), (1, 0.25, 0.450143, 0)))
+    found, _ = steering(grid("radcliq", (0, 0.5, 1.450143, 0), (1, 0.25, 0.450143, 0)))
     assert found["objectives"]["radcliq"]["spearman"] == 1
     assert found["hypervolume"] == pytest.approx(0.5 + 0.25, abs=1e-6)
     assert "hypervolume_bleu1_abnormal_f1" not in found
 
 
 def test_abnormal_f1_has_no_weight_among_text_objectives():
-    found = steering(grid("rouge_l", (0, 0.5, 0.3, 0.1), (1, 0.4, 0.4, 0.2)))
+    found, _ = steering(grid("rouge_l", (0, 0.5, 0.3, 0.1), (1, 0.4, 0.4, 0.2)))
     assert found["objectives"]["abnormal_f1"]["spearman"] is None
 
 
 def test_abnormal_f1_as_an_objective_goes_by_its_own_weight_alone():
     rows = [{"preference": {"abnormal_f1": weight, "precision": 1 - weight}} for weight in (0, 0.5, 1)]
     rows = [row | row["preference"] for row in rows]
-    assert steering(rows)["objectives"] == dict.fromkeys(["abnormal_f1", "precision"], {"span": 1, "spearman": 1})
+    assert steering(rows)[0]["objectives"] == dict.fromkeys(["abnormal_f1", "precision"], {"span": 1, "spearman": 1})
 
 
 @pytest.mark.parametrize(
@@ -64,4 +64,10 @@ def test_abnormal_f1_as_an_objective_goes_by_its_own_weight_alone():
 )
 def test_a_knob_runs_backwards_in_rank_or_between_its_ends(name, scores, backwards):
     rows = grid(name, *((index / 5, 0.5, score, 0) for index, score in enumerate(scores)))
-    assert [name in warning for warning in backwards_warnings(rows)] == ([True] if backwards else [])
+    assert [name in warning for warning in steering(rows)[1]] == ([True] if backwards else [])
+
+
+@pytest.mark.parametrize("label", ["bleu1=0.25,own.x:f1=0.75", '{"bleu1": 0.25, "own.x:f1": 0.75}'])
+def test_a_files_label_gives_its_weights(label):
+    rows = [{"preference": label}, {"preference": "greedy"}]
+    assert [weights_on(name, rows).tolist() for name in ("bleu1", "own.x:f1", "f1")] == [[0.25, 0], [0.75, 0], [0, 0]]

@@ -19,13 +19,15 @@ from rrg.exporting.checks import check_int8
 from rrg.runtime.exported import read_description
 from rrg.runtime.runner import Reading
 
+WORDS = (",", ".", "possible", "clear", "effusion", "heart", "is", "large", "lungs", "no", "normal")
 SOUND = Reading([Hypothesis((6, 7, 8, 2), -1.0, True)] * 3, (0.1,) * 13, 0.9)  # "heart is large ."
 
 
-def int8_check(folder, rounded, studies=2):
-    loader = Loader([Study("s", ("a.png",), "Heart is large.")] * studies, lambda index: np.zeros((2, 64, 64)))
-    exact, other = (SimpleNamespace(read=lambda *_, one=one: [one]) for one in (SOUND, rounded))
-    return check_int8(exact, other, loader, read_description(folder), allow_loss=False)
+def int8_check(folder, rounded, studies=2, report="Heart is large.", **changes):
+    loader = Loader([Study("s", ("a.png",), report)] * studies, lambda index: np.zeros((2, 64, 64)))
+    exact, other = (SimpleNamespace(read=lambda pixels, *_, one=one: [one] * len(pixels)) for one in (SOUND, rounded))
+    description = replace(read_description(folder), vocabulary=WORDS, **changes)
+    return check_int8(exact, other, loader, description, allow_loss=False)
 
 
 @pytest.mark.parametrize(
@@ -36,16 +38,25 @@ def int8_check(folder, rounded, studies=2):
         ({"hypotheses": [Hypothesis((6, 7, 11, 2), -1.0, True)] * 3}, "0.250 in BLEU-1"),
     ],
 )
-def test_int8_may_spoil_neither_reports_nor_findings(with_findings, change, message):
+def test_int8_may_spoil_neither_reports_nor_findings(exported, change, message):
     with pytest.raises(UserError, match=message):
-        int8_check(with_findings[0], replace(SOUND, **change))
+        int8_check(exported[0], replace(SOUND, **change))
 
 
-def test_int8_passes_within_the_margin_but_not_unchecked(with_findings):
-    checks = int8_check(with_findings[0], replace(SOUND, findings=(0.11,) * 13, unfamiliarity=0.95))
+def test_int8_passes_within_the_margin_but_not_unchecked(exported):
+    checks = int8_check(exported[0], replace(SOUND, findings=(0.11,) * 13, unfamiliarity=0.95))
     assert checks["BLEU-1, int8"] == pytest.approx(1)
     with pytest.raises(UserError, match="none can be read"):
-        int8_check(with_findings[0], SOUND, studies=0)
+        int8_check(exported[0], SOUND, studies=0)
+
+
+def test_int8_is_scored_under_the_models_policy_and_on_words_alone_in_another_language(exported):
+    hedged = replace(SOUND, hypotheses=[Hypothesis((3, 5, 2), -1.0, True)] * 3)  # "possible effusion ."
+    for sentences, expected in ((9, 1), (0, 0)):
+        checks = int8_check(exported[0], hedged, report="Effusion.", sentences=sentences)
+        assert checks["abnormal F1 (rules), int8"] == expected
+    checks = int8_check(exported[0], SOUND, report="Kein Erguss und keine Stauung.")
+    assert "BLEU-1, int8" in checks and not any("F1" in name for name in checks)
 
 
 def card_of(folder, checkpoint):
@@ -58,7 +69,7 @@ def grid(score):
 
 
 @pytest.fixture
-def card(with_findings, tmp_path):
+def card(exported, tmp_path):
     """The card of a run's checkpoint after an evaluation with these results."""
     checkpoint = tmp_path / "mle/best.safetensors"
     checkpoint.parent.mkdir()
@@ -69,7 +80,7 @@ def card(with_findings, tmp_path):
         results |= {"studies": 9, "split": "val", "protocol": "full", "cleaning": "clinical", "labeler": "rules"}
         results |= {"beam": 3, "grid": grid(0.111), "warnings": []}
         write_json(tmp_path / folder / "results.json", results | changes)
-        return card_of(with_findings[0], checkpoint)
+        return card_of(exported[0], checkpoint)
 
     return after
 
@@ -91,12 +102,12 @@ def test_the_card_of_an_r2gen_model_has_the_scores_with_placeholders_barred(card
     assert text.count("trained on") == text.count("a flat knob") == 1
 
 
-def test_the_card_reads_what_evaluate_writes(with_findings, drawings, tmp_path):
+def test_the_card_reads_what_evaluate_writes(exported, drawings, tmp_path):
     model, checkpoint = tiny_model(cleaning="r2gen-iu"), tmp_path / "rl/best.safetensors"
     model.origin["settings"] |= {"data": str(drawings), "views": 1}
     model.save(checkpoint)
     results = json.loads(succeed(evaluate, f"--run {tmp_path} --split val --grid 1 --json").stdout)
-    text = card_of(with_findings[0], checkpoint)
+    text = card_of(exported[0], checkpoint)
     assert f"| 1, 0 | {results['as_exported']['grid'][0]['bleu1']:.3f} |" in text and "data/annotation.json" in text
     support = results["findings"]["observations"]["Cardiomegaly"]["support"]
     assert f"| Cardiomegaly | {support} |" in text and f"False alarms: {results['unfamiliar']:.1%}" in text
@@ -118,9 +129,9 @@ def test_the_card_counts_an_overlap_and_names_no_study(card):
     assert "2 of 9 val studies have a patient that the model was trained on; the scores" in text and "s5" not in text
 
 
-def test_text_on_the_card_stays_text(with_findings, card):
+def test_text_on_the_card_stays_text(exported, card):
     odd = "<img src=x> [a](b) | *c* _d_ `e` f_g &amp; \\\n# h"
-    description = read_description(with_findings[0])
+    description = read_description(exported[0])
     training = description.training | {"weights": odd, "terms": [odd]}
     markdown = MarkdownIt("commonmark").enable("table")
     for text, count in (

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import re
 import shutil
 from pathlib import Path
 
@@ -91,7 +92,7 @@ def test_a_finished_run_is_left_alone_and_evaluates_to_the_same_scores():
 
     old = json.loads(Path("runs/default/evaluation/test/results.json").read_text())
     new = json.loads(succeed(evaluate, "--run runs/default --grid 0.5 --json --out new --compare runs/default").stdout)
-    assert key_paths(old) <= key_paths(new)
+    assert {key for key in key_paths(old) if not re.match(r"(averaging|controls/mle)\b", key)} <= key_paths(new)
     for name in ("bleu1", "bleu4", "rouge_l", "f1", "abnormal_f1"):
         assert [row[name] for row in new["grid"]] == pytest.approx([row[name] for row in old["grid"]])
 
