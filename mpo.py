@@ -457,7 +457,7 @@ class Head(nn.Module):
     def calls(self, log_odds: Tensor, preference: Tensor) -> Tensor:
         """[B, P, K], each UNLIKELY, UNDECIDED, POSSIBLE or LIKELY."""
         thresholds, doubts = ((preference[:, :, None] * edge).sum(3) for edge in (self.thresholds, self.doubts))
-        possible = thresholds.minimum(self.ceiling).clamp(max=0)
+        possible = thresholds.clamp(max=0).minimum(self.ceiling)
         undecided = doubts.minimum(self.urgent).minimum(possible)
         return sum(
             ((log_odds[:, None] >= edge).long() for edge in (undecided, possible)), (log_odds[:, None] >= 0).long()
@@ -472,22 +472,43 @@ class Head(nn.Module):
 
 
 class Familiarity(nn.Module):
-    """The Mahalanobis distance [B] of the first view from the training images. 1 is the limit."""
+    """How far [B] the first view is from the training images, by a Gaussian of low rank. 1 is the limit.
+
+    It reads what lies where, on a coarse grid. The mean of all patches would rather tell hospitals apart than views.
+    """
+
+    GRID, RANK = 3, 64
 
     centre: Tensor
-    whitening: Tensor
+    usual: Tensor  # the directions in which training images vary most, each as long as is discounted along it
+    limit: Tensor
 
-    def __init__(self, config: Config, channels: int) -> None:
+    def __init__(self, config: Config, channels: int, side: int) -> None:
         super().__init__()
-        self.views = config.views
-        self.register_buffer("centre", torch.zeros(channels))
-        self.register_buffer("whitening", torch.zeros(channels, channels))
+        self.views, size = config.views, min(self.GRID, side) ** 2 * channels
+        self.register_buffer("centre", torch.zeros(size))
+        self.register_buffer("usual", torch.zeros(size, self.RANK))
+        self.register_buffer("limit", torch.tensor(NEVER))
 
     def summary(self, features: Tensor) -> Tensor:
-        return features.unflatten(1, (self.views, -1))[:, 0].mean(1)
+        return pool(features.unflatten(1, (self.views, -1))[:, 0], self.GRID).flatten(1)
+
+    def fit(self, seen: Tensor, unseen: Tensor, share: float) -> None:
+        """From the summaries of training and of validation images. This `share` of each stays within the limit."""
+        self.centre.copy_(seen.mean(0))
+        offsets = (seen - self.centre).double()
+        squares, mixes = (x.flip(-1)[..., : self.RANK] for x in torch.linalg.eigh(offsets @ offsets.T))
+        # Each direction's variance is raised by the mean of all, as few images leave most directions unexplored.
+        floor = offsets.square().sum() / offsets.shape[1] + 1e-12
+        self.usual.zero_()[:, : len(squares)] = offsets.T @ mixes / (squares + floor).sqrt()
+        self.limit.fill_(max(self.distance(images).quantile(share) for images in (seen, unseen)) + 1e-6)
+
+    def distance(self, summary: Tensor) -> Tensor:
+        offset = summary - self.centre
+        return (offset.square().sum(1) - (offset @ self.usual).square().sum(1)).clamp(min=0).sqrt()
 
     def forward(self, features: Tensor) -> Tensor:
-        return ((self.summary(features) - self.centre) @ self.whitening).norm(dim=1)
+        return self.distance(self.summary(features)) / self.limit
 
 
 # ---- The phrasebook: how it may be said ----
@@ -635,7 +656,7 @@ class MPO(nn.Module):
         self.decoder = Decoder(config, self.longest)
         self.fusion = Fusion(config)
         self.findings: Any = Head(config, self.extractor.channels, self.extractor.side) if self.phrasebook else None
-        self.familiarity: Any = Familiarity(config, self.extractor.channels)
+        self.familiarity: Any = Familiarity(config, self.extractor.channels, self.extractor.side)
         self.register_buffer("barred", torch.zeros(len(self.vocabulary)), persistent=False)
         if is_clinical(config.cleaning):  # the field's protocol lets a model write placeholders, and scores them
             self.bar_placeholders()

@@ -154,6 +154,30 @@ class Head(nn.Module):
         return {"findings": logits[:, 0].sigmoid(), "maps": scores.maps, "brief": prompt.flatten(0, 1)}
 
 
+class Familiarity(nn.Module):
+    centre: Tensor
+    whitening: Tensor
+
+    def __init__(self, config: Config, channels: int) -> None:
+        super().__init__()
+        self.views = config.views
+        self.register_buffer("centre", torch.zeros(channels))
+        self.register_buffer("whitening", torch.zeros(channels, channels))
+
+    def summary(self, features: Tensor) -> Tensor:
+        return features.unflatten(1, (self.views, -1))[:, 0].mean(1)
+
+    def fit(self, seen: Tensor, unseen: Tensor, share: float) -> None:
+        covariance = seen.double().T.cov()
+        covariance += (covariance.trace() / len(seen) / 10 + 1e-12) * torch.eye(len(covariance), device=seen.device)
+        self.centre.copy_(seen.mean(0))
+        self.whitening.copy_(torch.linalg.cholesky(covariance).inverse().T)
+        self.whitening /= max(((x - self.centre) @ self.whitening).norm(dim=1).quantile(share) for x in (seen, unseen))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return ((self.summary(features) - self.centre) @ self.whitening).norm(dim=1)
+
+
 class EarlierMPO(mpo.MPO):
     FORMAT = 3
     version = 3  # of the file that it came from
@@ -169,10 +193,10 @@ class EarlierMPO(mpo.MPO):
         if config.modulation:
             self.modulation = nn.Linear(len(config.objectives), config.layers * 2 * config.width, bias=False)
         self.findings = Head(config, self.extractor.channels, self.extractor.side) if config.findings else None
-        self.familiarity = self.familiarity if config.familiarity else None
+        self.familiarity = Familiarity(config, self.extractor.channels) if config.familiarity else None
 
     def altered(self, with_head: bool, **changes: Any) -> "EarlierMPO":
-        parts: Any = {name: with_head and getattr(self.config, name) for name in ("findings", "maps", "familiarity")}
+        parts: Any = {name: with_head and getattr(self.config, name) for name in ("findings", "maps")}
         return EarlierMPO(replace(self.config, **parts, **changes), {})
 
     def restore(self, tensors: dict[str, Tensor]) -> None:

@@ -49,7 +49,7 @@ def tiny_model(seed=0, findings=True, parts=False, **changes):
             head.detail_slope += 1
             head.thresholds[:NO_FINDING, 1], head.doubts[:] = -1.5, torch.linspace(-1, -2.5, head.doubts.shape[1])
             head.urgent[FINDINGS.index("Pneumothorax")] = -2
-        model.familiarity.whitening += torch.randn_like(model.familiarity.whitening) * 1e-4
+        model.familiarity.usual.normal_(0, 1e-3)
     return model.eval()
 
 

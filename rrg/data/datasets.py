@@ -25,7 +25,7 @@ _REMEDY = "put a manifest, MIMIC-CXR-JPG or IU X-Ray there (--download fetches i
 _NO_REPORT, _NO_IMAGE, _NO_FRONTAL = "no report text in the chosen sections", "no image listed", "no frontal view"
 _NO_RECORD = Record()
 # A section of these words alone says that it is empty, or points to another.
-_PLACEHOLDER = re.compile(
+PLACEHOLDER = re.compile(
     r"""(?:1\.)? (?: [\W_] | (?:
         none | nil | null | n[/.]?a | not | no\s(?:report|text|separate) | pending | tbd | follow | applicable
         | available | given | provided | dictated | reported | recorded | described | discussed | stated | noted
@@ -227,9 +227,9 @@ def _checked(study: Study, index: Dataset, views: int, frontal_only: bool) -> tu
     report, impression = study.report, study.impression
     if len(report) > MAX_REPORT_CHARS:
         raise UserError(f"report longer than {MAX_REPORT_CHARS:,} characters")
-    if impression and _PLACEHOLDER.fullmatch(impression):
+    if impression and PLACEHOLDER.fullmatch(impression):
         report, impression = report.removesuffix(impression).rstrip(), ""
-    if _PLACEHOLDER.fullmatch(report.removesuffix(impression)):  # "Findings: None." would teach that it is normal
+    if PLACEHOLDER.fullmatch(report.removesuffix(impression)):  # "Findings: None." would teach that it is normal
         report = impression
     if not report or not study.images:
         raise UserError(_NO_IMAGE if report else _NO_REPORT)

@@ -49,7 +49,7 @@ _REPORT_COLUMNS: Columns = {
     "findings": (),
     "impression": (),
 }
-_DICOM_COLUMNS: Columns = {
+DICOM_COLUMNS: Columns = {
     "study_uid": ("study_instance_uid",),
     "accession": (*map("_".join, product(("accession", "acc"), _NUMBERED)), "acc"),
 }
@@ -83,7 +83,7 @@ def read(path: Path, naming: Naming, group: str = "", for_inference: bool = Fals
         images = [[Listed(place(one.path), one.view, one.modality) for one in listed_images(row)] for row in rows]
         ids = [study_id(row) or row.where for row in rows]
     else:
-        keys = [name for name in _DICOM_COLUMNS if name in columns] + ["study_id"] * bool(naming.id_column)
+        keys = [name for name in DICOM_COLUMNS if name in columns] + ["study_id"] * bool(naming.id_column)
         rows, images, ids = _with_dicom_files(path, rows, root, keys or ["study_id"])
     splits, split_by = ([""] * len(rows), "") if for_inference else _splits(rows, images)
 
@@ -105,7 +105,7 @@ def _rows(path: Path, naming: Naming, group: str) -> list[Row]:
         **(views if naming.image_column else IMAGE_COLUMNS),
         **({"report": naming.report_column} if naming.report_column else _REPORT_COLUMNS),
         **STUDY_COLUMNS,
-        **(_DICOM_COLUMNS if naming.image_root else {}),
+        **(DICOM_COLUMNS if naming.image_root else {}),
         **{column: header for column, header in (("study_id", naming.id_column), ("group", group)) if header},
     }
     try:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from rrg.core.errors import UserError, log
 from rrg.core.limits import MAX_REPORT_CHARS
 from rrg.data import manifests
-from rrg.data.datasets import _PLACEHOLDER
+from rrg.data.datasets import PLACEHOLDER
 from rrg.data.naming import Naming
 from rrg.data.studies import Study, bare, rows_of
 from rrg.data.tables import WORKBOOKS, Columns, MissingColumn, Row, has_columns, read_rows, read_text
@@ -31,7 +31,7 @@ _USUAL = ("report", "reports", "report_text", "text", "caption", "report_impress
 _COLUMNS: Columns = {
     **manifests.IMAGE_COLUMNS,
     "study_id": ("study_instance_uid", "study_uid", "id", "uid", "study", "image_id", "dicom_id", "exam_id", "case_id"),
-    "accession": manifests._DICOM_COLUMNS["accession"],
+    "accession": manifests.DICOM_COLUMNS["accession"],
     "patient": (*manifests.STUDY_COLUMNS["patient"], "pid", *manifests.STUDY_COLUMNS["pid"]),
     "study_date": ("exam_date", "date", "report_date", "signed_date", "signed_at", "signed"),
     **dict.fromkeys((*PARTS, "sections", "error", "preference"), ()),
@@ -120,7 +120,7 @@ def _study(row: Row, name: str, flag: str, cleaning: str, by: str) -> Study:
         end = row["the end"] if "the end" in row else str(json.loads(row["sections"])["impression"])  # of infer.py
     if flag == REFERENCES and not is_whole and report.endswith(end):
         parts = zip(PARTS, (report.removesuffix(end).strip(), end), strict=True)
-        report, end, _ = select({part: said for part, said in parts if not _PLACEHOLDER.fullmatch(said)}, "both")
+        report, end, _ = select({part: said for part, said in parts if not PLACEHOLDER.fullmatch(said)}, "both")
     if report and not name:
         raise UserError(f"{row.where} has no id, though other rows have; fill it in")
     group, accession = row.get("the group", ""), row.get("accession", "")

@@ -17,7 +17,7 @@ from rrg.data.label_tables import load_labels
 from rrg.data.loader import Loader, pixel_reader, shuffled_batches
 from rrg.data.runs import load_with, recall
 from rrg.data.studies import Dataset, Record, Study
-from rrg.metrics.objectives import CLINICAL, DETAIL, parse_objectives
+from rrg.metrics.objectives import OF_FINDINGS, parse_objectives
 from rrg.reading.language import language_warning, require_english
 from rrg.training.feature_cache import cache_features
 from rrg.training.processes import Ranks
@@ -114,7 +114,7 @@ def read_dataset(
     if settings["indication"] and not any(study.indication for study in dataset.splits["train"]):
         raise UserError(f"no training study in {path} has an indication; add that column, or --no-indication")
     reports = [study.report for study in dataset.splits["train"]]
-    if settings["findings"] or not {*CLINICAL, DETAIL, "radcliq"}.isdisjoint(parse_objectives(settings["objectives"])):
+    if settings["findings"] or not set(OF_FINDINGS).isdisjoint(parse_objectives(settings["objectives"])):
         require_english(reports, "train with --no-findings, and with --objectives that score words alone")
     if doubt := language_warning(reports):
         log.warning("%s", doubt)

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from mpo import MPO
 from rrg.data.studies import Dataset
 from rrg.training.batches import Batch, Data
-from rrg.training.fitting import familiar_images, fit_familiarity
+from rrg.training.fitting import FAMILIAR_IMAGES, fit_familiarity
 from rrg.training.monitor import peak_gigabytes
 from rrg.training.selection import Schedule
 
@@ -32,12 +32,9 @@ def estimate(
     validation = timeit(validate, number=1) * len(dataset.splits["val"]) / len(data.val.labels)
     validations = sum(map(schedule.is_regular, range(1, schedule.steps))) + 1 + ("earlier" in model.origin)
     if model.familiarity:  # it is fitted for each checkpoint that is kept
-        sizes = [
-            min(familiar_images(model), n)
-            for n in (schedule.studies, len(dataset.splits["val"]), *map(len, (data.train.labels, data.val.labels)))
-        ]
         fit = timeit(lambda: fit_familiarity(model, [data.train.images], data.val.images), number=1)
-        validation += fit * sum(sizes[:2]) / sum(sizes[2:])
+        images = sum(min(FAMILIAR_IMAGES, len(dataset.splits[split])) for split in ("train", "val"))
+        validation += fit * images / (len(data.train.labels) + len(data.val.labels))
     hours = (first + schedule.steps * step + validations * validation) / 3600
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())

@@ -26,7 +26,7 @@ UNLIKELY = 1 / 3  # no finding is denied above this probability
 LEAST_DOUBT = 0.04  # where a miss matters most, one of the 13 is denied only below this, or half its usual probability
 DENIED_URGENT = 0.1  # the share of an urgent finding's cases that denials may be expected to hide, at any preference
 PRIOR_STUDIES = 1000  # in calibration, the training reports' frequencies weigh as much as this many studies at most
-FAMILIAR_IMAGES = 4000
+FAMILIAR_IMAGES = 1000
 FALSE_ALARMS = 0.01
 
 
@@ -172,32 +172,10 @@ def best_thresholds(objective: str, logits: np.ndarray, true: np.ndarray) -> Ten
     return torch.tensor([best(totals, 4 * (THRESHOLDS - common) ** 2) for totals in tried])
 
 
-def familiar_images(model: MPO) -> int:
-    return min(FAMILIAR_IMAGES, max(500, 3 * len(model.familiarity.centre)))
-
-
 @torch.no_grad()
-def fit_familiarity(model: MPO, training: Sequence[Loader], val: Loader) -> dict[str, float]:
-    """One Gaussian over the training images, and a limit that few of them and of half the validation images pass.
+def fit_familiarity(model: MPO, training: Sequence[Loader], val: Loader) -> None:
+    def summaries(images: Loader, most: int) -> Tensor:
+        return gather(model, images, lambda features, _: model.familiarity.summary(features), most)[1].to(model.device)
 
-    Returns the share of the other half that pass it.
-    """
-    familiarity = model.familiarity
-
-    def summary(features: Tensor, _: Tensor) -> Tensor:
-        return familiarity.summary(features)
-
-    most = familiar_images(model) // len(training)
-    seen = torch.cat([gather(model, images, summary, most)[1] for images in training]).double()
-    unseen = gather(model, val, summary, FAMILIAR_IMAGES)[1].double()
-    centre = seen.mean(0)
-    covariance = (seen - centre).T @ (seen - centre) / len(seen)
-    shrinkage = len(centre) / len(seen) * covariance.diagonal().mean() / 10  # few images leave directions unexplored
-    factor = torch.linalg.cholesky(covariance + (shrinkage + 1e-12) * torch.eye(len(centre)))
-    whitening = torch.linalg.inv(factor).T
-    on_training, on_validation = (((images - centre) @ whitening).norm(dim=1) for images in (seen, unseen))
-    limit = max(distances.quantile(1 - FALSE_ALARMS) for distances in (on_training, on_validation[::2])) + 1e-6
-    familiarity.centre.copy_(centre)
-    familiarity.whitening.copy_(whitening / limit)
-    alarms = on_validation[1::2] > limit
-    return {"false_alarms": int(alarms.sum()) / max(1, len(alarms)), "validation_images": len(alarms)}
+    seen = torch.cat([summaries(images, FAMILIAR_IMAGES // len(training)) for images in training])
+    model.familiarity.fit(seen, summaries(val, FAMILIAR_IMAGES), 1 - FALSE_ALARMS)

@@ -73,7 +73,7 @@ class Selection:
         model.origin |= {"step": step, "score": self.best, "validation": scores}
         if model.familiarity:
             seen = [source.images for source in (data.train, data.labelled) if source]
-            model.origin["familiarity"] = fit_familiarity(model, seen, data.val.images)
+            fit_familiarity(model, seen, data.val.images)
         model.save(self.folder.best)
 
     def offer(self, step: int, validation: Validation) -> bool:
