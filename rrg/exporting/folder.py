@@ -62,17 +62,15 @@ def retuned(
     values["training"] = old.training | {"urgent": kept | dict(counts or {})}
     new = replace(old, id=f"{old.id}-tuned-{hashlib.sha256(f'{digest} {values}'.encode()).hexdigest()[:8]}", **values)
     flagged = logit([new.urgent.get(name, 1) for name in new.observations]).clip(max=1e3)
-    edits: dict[Any, Any] = {"findings.ceiling": new.ceiling}
-    if old.sentences:  # the exporter may fold the cap at even odds into the ceiling, under a name of its own
-        edits = {("findings.ceiling", "_min"): np.minimum(new.ceiling, 0), "findings.urgent": flagged}
+    edits = {"findings.ceiling": new.ceiling} | ({"findings.urgent": flagged} if old.sentences else {})
 
     with atomic_folder(out) as folder:
         for name in (exported.PREPROCESS, exported.DECODER, *[exported.PHRASEBOOK] * bool(old.sentences)):
             shutil.copyfile(source / name, folder / name)
         for name in (exported.ENCODER, exported.WHOLE):
             model = onnx.load(source / name)
-            for names, first in edits.items():
-                (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(names))
+            for ending, first in edits.items():
+                (tensor,) = (tensor for tensor in model.graph.initializer if tensor.name.endswith(ending))
                 array = np.array([*first, *onnx.numpy_helper.to_array(tensor)[len(first) :]], "f")
                 tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
             for entry in model.metadata_props:

@@ -19,11 +19,6 @@ def exported_with(model, graphs, folder, flags=""):
 
 
 @pytest.fixture(scope="session")
-def with_findings(exported):
-    return exported
-
-
-@pytest.fixture(scope="session")
 def whole(tmp_path_factory):
     """The export, model and parts of a random model that writes both sections and reads the indication."""
     model = tiny_model(parts=True, indication=5, layers=1, backbone_depth=2, patch_grid=4, max_length=60)
