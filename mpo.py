@@ -493,15 +493,20 @@ class Familiarity(nn.Module):
     def summary(self, features: Tensor) -> Tensor:
         return pool(features.unflatten(1, (self.views, -1))[:, 0], self.GRID).flatten(1)
 
-    def fit(self, seen: Tensor, unseen: Tensor, share: float) -> None:
-        """From the summaries of training and of validation images. This `share` of each stays within the limit."""
+    def fit(self, seen: Tensor, unseen: Tensor) -> None:
+        """From the summaries of training and of validation images."""
         self.centre.copy_(seen.mean(0))
         offsets = (seen - self.centre).double()
         squares, mixes = (x.flip(-1)[..., : self.RANK] for x in torch.linalg.eigh(offsets @ offsets.T))
         # Each direction's variance is raised by the mean of all, as few images leave most directions unexplored.
         floor = offsets.square().sum() / offsets.shape[1] + 1e-12
         self.usual.zero_()[:, : len(squares)] = offsets.T @ mixes / (squares + floor).sqrt()
-        self.limit.fill_(max(self.distance(images).quantile(share) for images in (seen, unseen)) + 1e-6)
+        self.limit.fill_(max(self.past_most(self.distance(images)) for images in (seen, unseen)))
+
+    @staticmethod
+    def past_most(distances: Tensor) -> Tensor:
+        """What about one in a hundred passes. That quantile itself would hang on one or two odd images."""
+        return distances.median().lerp(distances.quantile(0.9), 2.3) + 1e-6
 
     def distance(self, summary: Tensor) -> Tensor:
         offset = summary - self.centre

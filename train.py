@@ -156,10 +156,10 @@ PRESETS = {
     ),
 }
 SMALL = Preset(
-    both={"backbone": "resnet18", "backbone_depth": 3, "image_size": 160, "max_length": 80}
+    both={"backbone": "resnet18", "backbone_depth": 3, "patch_grid": 7, "max_length": 80}
     | {"width": 128, "layers": 2, "heads": 4, "feed_forward": 256},
-    mle={"epochs": 12, "warmup": 50, "backbone_lr": 4e-4, "lr_decay": 0.85},
-    rl={"freeze_backbone": True},
+    mle={"epochs": 10, "warmup": 50, "backbone_lr": 4e-4, "lr_decay": 0.85},
+    rl={"freeze_backbone": True, "epochs": 4, "lr_decay": 0.6},
 )
 PAPER: Values = {"findings": False, "frontal_only": False, "balance": False, "baseline": "greedy", "select": "bleu4"}
 PAPER_RL = {"lr": 1e-5, "backbone_lr": 1e-6}

@@ -167,12 +167,14 @@ class Familiarity(nn.Module):
     def summary(self, features: Tensor) -> Tensor:
         return features.unflatten(1, (self.views, -1))[:, 0].mean(1)
 
-    def fit(self, seen: Tensor, unseen: Tensor, share: float) -> None:
+    def fit(self, seen: Tensor, unseen: Tensor) -> None:
         covariance = seen.double().T.cov()
         covariance += (covariance.trace() / len(seen) / 10 + 1e-12) * torch.eye(len(covariance), device=seen.device)
         self.centre.copy_(seen.mean(0))
         self.whitening.copy_(torch.linalg.cholesky(covariance).inverse().T)
-        self.whitening /= max(((x - self.centre) @ self.whitening).norm(dim=1).quantile(share) for x in (seen, unseen))
+        self.whitening /= mpo.Familiarity.past_most(
+            ((torch.cat([seen, unseen]) - self.centre) @ self.whitening).norm(dim=1)
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         return ((self.summary(features) - self.centre) @ self.whitening).norm(dim=1)

@@ -105,7 +105,7 @@ TERMS: list[tuple[str, str, tuple[str, ...], tuple[str, ...]]] = [
     # O: what it denies
     ("O", r"pneumothorax|pneumothoraces", ("Pneumothorax",), ()),
     ("O", r"(?:pleural )?effusions?|pleural fluid", ("Pleural Effusion",), ()),
-    ("O", r"consolidations?", ("Consolidation",), ("Pneumonia",)),
+    ("O", r"consolidation", ("Consolidation",), ("Pneumonia",)),
     ("O", r"pneumonia", ("Pneumonia",), ()),
     ("O", r"air ?space (?:disease|opacity|opacities)|infiltrates?", ("Lung Opacity",), AIRSPACE),
     ("O", r"opacity|opacities", ("Lung Opacity",), LUNGS),
@@ -122,7 +122,7 @@ TERMS: list[tuple[str, str, tuple[str, ...], tuple[str, ...]]] = [
         (*LUNGS, *PLEURA, "Fracture", "Enlarged Cardiomediastinum"),
     ),
     # A: a part of the chest
-    ("A", rf"cardio ?mediastinal{_OUTLINE}", ("Cardiomegaly", "Enlarged Cardiomediastinum"), ()),
+    ("A", rf"cardiomediastinal{_OUTLINE}", ("Cardiomegaly", "Enlarged Cardiomediastinum"), ()),
     ("A", rf"(?:heart|cardiac){_OUTLINE}", ("Cardiomegaly",), ()),
     ("A", rf"mediastin(?:um|al){_OUTLINE}", ("Enlarged Cardiomediastinum",), ()),
     ("A", rf"hilar?{_OUTLINE}", ("Hilar Enlargement",), ()),
@@ -162,6 +162,11 @@ TERMS: list[tuple[str, str, tuple[str, ...], tuple[str, ...]]] = [
     ("s", r"seen|identified|present|noted", (), ()),
     ("j", r"and|or|,", (), ()),
 ]
+# What the grammar lets through and a radiologist would not sign: a word for another part, and "there is" with a plural.
+MISFITS = (
+    r"(?:heart|silhouettes?|contours?|mediastinum|vascula\w+) (?:is |are |appears? )?(?:clear|intact|midline)"
+    r"|contours? (?:is|are) not enlarged|large focal|there is no .*(?:ces|ions|ies|ings|sses) \."
+)
 PLAIN_DENIALS = (
     "the heart is normal in size .",
     "the lungs are clear .",

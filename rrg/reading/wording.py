@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rrg.core.observations import NEGATIVE, OBSERVATIONS, POSITIVE
 from rrg.core.phrasebook import FINDINGS, FURTHER, Details, Phrase
 from rrg.reading.facts import Fact, facts
-from rrg.reading.lexicon import ALREADY_PLURAL, NAMINGS, PLURALS, TERMS
+from rrg.reading.lexicon import ALREADY_PLURAL, MISFITS, NAMINGS, PLURALS, TERMS
 
 SIDES, ZONES = ("", "right", "left", "both"), ("", "upper", "middle", "lower")
 SIZES, GRADES = ("", "small", "moderate", "large"), ("", "mild", "moderate", "severe")
@@ -34,6 +34,8 @@ def denial(sentence: str) -> Phrase | None:
         terms.append(TERMS[int(str(match.lastgroup).removeprefix("term"))])
         at = match.end()
     if sentence[at:] != "." or sentence.count(" ") >= LONGEST or not _GRAMMAR.fullmatch("".join(t[0] for t in terms)):
+        return None
+    if re.search(MISFITS, sentence):
         return None
     topics = {topic for _, _, own, _ in terms for topic in own}
     denies = topics.union(*(more for *_, more in terms), denied_in(sentence))

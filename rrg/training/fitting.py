@@ -27,7 +27,6 @@ LEAST_DOUBT = 0.04  # where a miss matters most, one of the 13 is denied only be
 DENIED_URGENT = 0.1  # the share of an urgent finding's cases that denials may be expected to hide, at any preference
 PRIOR_STUDIES = 1000  # in calibration, the training reports' frequencies weigh as much as this many studies at most
 FAMILIAR_IMAGES = 1000
-FALSE_ALARMS = 0.01
 
 
 @torch.no_grad()
@@ -178,4 +177,4 @@ def fit_familiarity(model: MPO, training: Sequence[Loader], val: Loader) -> None
         return gather(model, images, lambda features, _: model.familiarity.summary(features), most)[1].to(model.device)
 
     seen = torch.cat([summaries(images, FAMILIAR_IMAGES // len(training)) for images in training])
-    model.familiarity.fit(seen, summaries(val, FAMILIAR_IMAGES), 1 - FALSE_ALARMS)
+    model.familiarity.fit(seen, summaries(val, FAMILIAR_IMAGES))

@@ -71,6 +71,8 @@ def test_a_finding_keeps_its_noun_and_frame_and_sheds_the_rest(sentence, said):
         ("No change in the effusion.", None),
         ("The right lung is clear.", None),
         ("The lungs are clear of.", None),
+        ("There is no acute bony findings.", None),
+        ("The cardiac silhouette is clear.", None),
         ("No pneumothorax, effusion is present.", None),
         ("Otherwise clear lungs without effusion.", None),
     ],
