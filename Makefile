@@ -1,6 +1,5 @@
 PYTHON := .venv/bin/python
 PYTEST := OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses 2 --dist worksteal
-DEMO := --dataset synthetic --backbone-depth 2 --patch-grid 4 --augment --lr 5e-3
 MODEL ?= model
 PORT ?= 8000
 
@@ -13,11 +12,10 @@ PORT ?= 8000
 
 # A finished stage is kept, so a second call only exports and reports again.
 demo: .venv/installed
-	$(PYTHON) train.py --stage mle $(DEMO)
-	$(PYTHON) train.py --stage rl --dataset synthetic --lr 1e-3
-	$(PYTHON) export.py --run runs/synthetic --out $(MODEL) --findings --maps
-	image=$$($(PYTHON) examples/borderline.py $(MODEL) data/synthetic/images) && echo $$image && \
-		$(PYTHON) infer.py $$image --model $(MODEL) --pref 1,0 --pref 0,1
+	$(PYTHON) train.py --stage mle --dataset synthetic
+	$(PYTHON) train.py --stage rl --dataset synthetic
+	$(PYTHON) export.py --run runs/synthetic --out $(MODEL)
+	$(PYTHON) infer.py $(MODEL)/test_input.png --model $(MODEL) --pref 1,0 --pref 0,1
 
 # Serves examples/ alone, and to this machine alone.
 page:
@@ -33,7 +31,7 @@ test: .venv/installed
 	$(PYTHON) -m mypy
 	$(PYTEST) -m "not slow"
 
-# Also what is slow and seldom breaks: kills, every backbone, real servers and browsers.
+# Also what is slow and seldom breaks: kills, every backbone, real servers and browsers, the lowest versions.
 test-all: test
 	$(PYTEST) -m slow
 

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from timing import TINY, Size, ending_unevenly, noise, random_model
 
 import train
-from mpo import MPO, Memory
+from mpo import MPO, Memory, Samples
 from rrg.cli import Command
 from rrg.core.errors import UserError
 from rrg.core.vocabulary import END
@@ -52,7 +52,7 @@ def check_sampler(device: str, size: Size) -> None:
     for precision, limit in SHORTFALL.items():
         with torch.autocast(device, torch.bfloat16, enabled=precision == "bf16"):
             own = model.encode(features.to(device), preference.to(device))
-            greedy, drawn = model.sample(own, 1, greedy=True).cpu(), model.sample(own, 256).cpu()
+            greedy, drawn = model.sample(own, 1, greedy=True), model.sample(own, 256)
         policy, chosen = judged(reference, memory, greedy)
         shortfall = (policy.amax(1) - chosen).max().item()
         # Tokens drawn from the policy are on average as likely as it expects them to be.
@@ -68,10 +68,11 @@ def check_sampler(device: str, size: Size) -> None:
             raise UserError(f"the sampler in {precision} on {device} does not follow the model")
 
 
-def judged(model: MPO, memory: Memory, reports: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def judged(model: MPO, memory: Memory, samples: Samples) -> tuple[torch.Tensor, torch.Tensor]:
     """For each token up to its report's end, the policy [tokens, vocabulary] and its own log-probability."""
+    reports, allowed = (part.cpu() for part in samples if part is not None)
     was_drawn = F.pad(reports[:, :-1] != END, (1, 0), value=True)
-    policy = model.log_probs(memory, reports)[was_drawn]
+    policy = model.policy(model(memory, reports), allowed)[was_drawn]
     return policy, policy.gather(1, reports[was_drawn][:, None])[:, 0]
 
 
@@ -100,7 +101,7 @@ def check_exports(device: str, run: Path) -> None:
     case = json.loads((run / "fp32/test_expected.json").read_text())
     size, whole = model.config.preprocessing.size, runner.open_session(run / "fp32/report.onnx", device)
     pixels = np.fromfile(run / "fp32/test_pixels.bin", np.uint8).reshape(1, -1, size, size)
-    (tokens,), _ = whole.run(None, {"pixels": pixels, "preference": np.array([case["preference"]], np.float32)})
+    ((tokens,),) = whole.run(["tokens"], {"pixels": pixels, "preference": np.array([case["preference"]], np.float32)})
     if list(tokens[tokens != END]) != case["tokens"]:
         raise UserError(f"report.onnx on {device} does not write the report of its test case")
     click.echo(f"report.onnx on {device}: the same tokens")

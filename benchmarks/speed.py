@@ -35,7 +35,7 @@ def pytorch(bench: Bench, precision: str) -> Figures:
     def write(pixels: np.ndarray) -> None:
         with torch.autocast(bench.device, torch.float16, enabled=half):
             found = model.generate(torch.from_numpy(pixels), [(0.5, 0.5)], BEAM)
-        assert {len(one.ids) for (one,) in found} == {bench.size.tokens}
+        assert {len(one.ids) + one.finished for (one,) in found} == {bench.size.tokens}
 
     return against_baseline(bench, f"pytorch_{precision}", write, half)
 

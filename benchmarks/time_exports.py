@@ -30,10 +30,14 @@ def write_exports(bench: Bench, folder: Path) -> None:
     model.save(folder / "checkpoint")
     parts = export.trace_parts(model)
     with mock.patch.object(export, "trace_parts", lambda _: parts):
-        export.main(["--run", str(folder / "checkpoint"), "--out", str(folder / "fp32"), "--findings", "--maps"])
+        export.main(["--run", str(folder / "checkpoint"), "--out", str(folder / "fp32")])
     rounded = export.to_fp16(parts) if bench.device == "cuda" else export.to_int8(parts, noise(4, size))
     lower = shutil.copytree(folder / "fp32", folder / LOWER[bench.device], dirs_exist_ok=True)
     export.write_graphs(lower, rounded, exported.read_description(lower))
+
+    free = random_model(replace(size, sentences=0))
+    shutil.copytree(folder / "fp32", folder / "free", dirs_exist_ok=True)
+    export.write_graphs(folder / "free", export.trace_parts(free), exported.read_description(lower))
 
     widths = [size.width] * 8 * size.layers + [size.words + 1]
     nodes = " ".join(f"x{i + 1} = MatMul(x{i}, w{i})" for i in range(len(widths)))
@@ -48,7 +52,9 @@ def write_exports(bench: Bench, folder: Path) -> None:
 
 def write(bench: Bench, graphs: Runner, pixels: np.ndarray, weights: np.ndarray = ONE) -> None:
     readings = graphs.read(pixels, weights, BEAM, bench.size.tokens)
-    assert {len(found.ids) for reading in readings for found in reading.hypotheses} == {bench.size.tokens}
+    assert {len(found.ids) + found.finished for reading in readings for found in reading.hypotheses} == {
+        bench.size.tokens
+    }
 
 
 def throughput(bench: Bench, folder: Path) -> Figures:
@@ -70,6 +76,7 @@ def inference(bench: Bench, folder: Path) -> Figures:
         "baseline": partial(baseline(bench), pixels),
         "infer": partial(write, bench, exact, pixels),
         f"infer_{lower}": partial(write, bench, rounded, pixels),
+        "without_phrasebook": partial(write, bench, Runner(folder / "free", device), pixels),
         "eleven": partial(write, bench, exact, pixels, ELEVEN),
         "report_onnx": lambda: whole.run(None, {"pixels": pixels, "preference": ONE}),
         "findings": lambda: head.run(None, {"features": features, "preference": ONE[None]}),
@@ -81,6 +88,7 @@ def inference(bench: Bench, folder: Path) -> Figures:
         "infer_speedup": times["baseline_ms"] / times["infer_ms"],
         f"infer_{lower}_speedup": times["baseline_ms"] / times[f"infer_{lower}_ms"],
         "infer_over_floor": times["infer_ms"] / (times["floor_cnn_ms"] + times["floor_products_ms"]),
+        "phrasebook_over_none": times["infer_ms"] / times["without_phrasebook_ms"],
         "eleven_over_one": times["eleven_ms"] / times["infer_ms"],
         "report_onnx_over_infer": times["report_onnx_ms"] / times["infer_ms"],
         "findings_share": times["findings_ms"] / times["infer_ms"],

@@ -21,11 +21,11 @@ from rrg.training.references import References
 
 MIMIC = train.PRESETS["mimic"].both
 PARTS: dict[str, tuple[train.Settings, dict[str, Any]]] = {  # the settings, and the changes to the model's size
-    "training": (train.Settings(batch_size=8), {"tokens": 60}),
+    "training": (train.Settings(batch_size=8), {"tokens": 66}),
     "frozen": (train.Settings(batch_size=8, freeze_backbone=True), {"tokens": 100}),
     "mimic": (
         train.Settings(batch_size=MIMIC["batch_size"]),
-        {"tokens": MIMIC["max_length"], "views": 1, "words": 4000},
+        {"tokens": MIMIC["max_length"], "views": 1, "words": 760},
     ),
 }
 
@@ -47,8 +47,12 @@ def both_steps(bench: Bench, part: str) -> Figures:
         if uneven and name == "rl":
             ending_unevenly(model)
         stage = train.Stage(model, replace(settings, stage=name, lr=1e-5, backbone_lr=1e-6))
+        book = [one.text.split() for one in model.config.phrasebook if one.denies]
+        # MLE learns reports as long as RL's samples.
+        stage.references.rewrite = lambda tokens, rng: sum(rng.sample(book, min(5, len(tokens) // 10)), [])
         with tempfile.TemporaryDirectory() as scratch:
-            stage.references.label(studies, Path(scratch), ranks)
+            stage.references.label(studies, Path(scratch), ranks, code="")
+        stage.reward.usual = {"detail_f1": [1, 2, 2]}
         trainer, steps = train.Trainer(stage, ranks), count(1)
         return lambda: trainer.update(train.Batch(inputs, studies), next(steps), 0)
 
@@ -62,7 +66,7 @@ def both_steps(bench: Bench, part: str) -> Figures:
 
         return mock.patch.object(owner, name, call)
 
-    with timed(References, "pair"), timed(train.Reward, "__call__"), timed(train.Additions, "flaws"):
+    with timed(References, "pair"), timed(train.Reward, "__call__"):
         figures = bench.medians({f"{name}_step": step(name) for name in ("mle", "rl")})
     figures["rl_over_mle"] = figures["rl_step_ms"] / figures["mle_step_ms"]
     figures["rewards_share"] = sum(rewarding) / (bench.rounds + 1) / figures["rl_step_ms"]

@@ -15,12 +15,13 @@ from torchvision.models import get_model
 from transformers import BartConfig, BartForConditionalGeneration
 
 from mpo import MPO, Config
+from rrg.core.phrasebook import Phrase
 from rrg.core.preprocessing import Preprocessing
-from rrg.core.vocabulary import END, Vocabulary
+from rrg.core.vocabulary import END, UNKNOWN
 from rrg.data import synthetic
-from rrg.reading.text import tokenize
+from rrg.reading.phrasebook import make_phrasebook
 
-BEAM = 3
+BEAM, SENTENCE = 3, 13
 Job = Callable[[], object]
 Writer = Callable[[np.ndarray], object]  # from studies' pixels to their reports
 Figures = dict[str, float]
@@ -34,11 +35,12 @@ class Size:
     width: int = 512
     layers: int = 3
     words: int = 760
-    tokens: int = 40
+    sentences: int = 4096
+    tokens: int = 40  # with the end
     batch: int = 32  # where studies a second are measured
 
 
-TINY = Size(backbone="resnet18", image=32, width=32, layers=1, words=200, tokens=12, batch=2)
+TINY = Size(backbone="resnet18", image=32, width=32, layers=1, words=200, sentences=500, tokens=14, batch=2)
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,24 @@ class Bench:
         return {f"{name}_ms": statistics.median(values[1:]) for name, values in times.items()}
 
 
+def random_phrasebook(size: Size, words: list[str]) -> tuple[Phrase, ...]:
+    """The plain statements, and made-up denials of SENTENCE tokens on 30 topics."""
+    rng, book = Random(0), [one for one in make_phrasebook({}, 1) if not one.denies]
+    while len(book) < size.sentences:
+        text = " ".join([*rng.choices(words[:20]), *rng.choices(words, k=SENTENCE - 2), "."])
+        book.append(Phrase(text, (f"topic {rng.randrange(30)}",), denies=("Fracture",)))
+    return tuple(book)
+
+
 def random_model(size: Size) -> MPO:
-    """It never ends a report, so every search and every sample runs for all of `size.tokens`."""
-    rng = Random(0)
-    words = Vocabulary.build((tokenize(report(rng)) for _ in range(200)), 1).tokens
-    words += [f"word{number}" for number in range(size.words - len(words))]
+    """Its head calls nothing and it never ends early, so every draft has as many denials as `size.tokens` can hold.
+
+    With no `size.sentences` it has no head, and writes that many tokens freely.
+    """
+    book = random_phrasebook(size, [f"word{number}" for number in range(size.words - 100)]) if size.sentences else ()
+    words = sorted({word for one in book for word in one.text.split()} | {UNKNOWN})
     config = Config(
-        tuple(words),
+        (*words, *(f"other{number}" for number in range(size.words - len(words)))),
         max_length=size.tokens,
         preprocessing=Preprocessing(size=size.image),
         views=size.views,
@@ -75,31 +88,33 @@ def random_model(size: Size) -> MPO:
         width=size.width,
         layers=size.layers,
         feed_forward=size.width,
-        modulation=True,
-        findings=True,
-        familiarity=True,
-        maps=True,
+        phrasebook=book,
     )
     torch.manual_seed(0)
     settings = {"dataset": "synthetic", "stage": "rl", "recipe": "default", "labeler": "rules", "sections": "findings"}
     origin = {"weights": "random", "layout": "synthetic", "studies": 0}
+    settings["data"] = "none"
     model = MPO(config, origin | {"settings": settings | {"backbone": size.backbone}}).eval()
     for module in model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):  # a scale of zero would let a runtime skip whole branches
             module.weight.data.clamp_(min=0.1)
     model.decoder.out.bias.data[END] = -100
+    if model.findings:
+        model.findings.offset -= 9
     return model
 
 
 def ending_unevenly(model: MPO) -> MPO:
     """Make the lengths of its samples follow a Weibull law: 0.53 of the limit on average, give or take 0.22."""
-    survival = -((torch.arange(model.config.max_length + 1) / (0.6 * model.config.max_length)) ** 2.5)
-    log_odds = (-survival.diff()).expm1().log().to(model.device)  # of ending at each position
+    places = torch.arange(model.longest + SENTENCE + 1) - SENTENCE / 2
+    survival = -((places.clamp(min=0) / (0.6 * model.config.max_length)) ** 2.5)
+    odds = (survival[:-SENTENCE] - survival[SENTENCE:]).expm1().clamp(1e-6, 1e6).to(model.device)  # after each sentence
+    opens = model.vocabulary.known([f"word{number}" for number in range(20)])
 
     def set_end(_: Any, arguments: tuple[Any, ...], logits: Tensor) -> Tensor:
         tokens, _, *caches = arguments
         stop = caches[0][0].keys.shape[2] if caches else tokens.shape[1]
-        logits[..., END] = logits.detach().float().logsumexp(2) + log_odds[stop - tokens.shape[1] : stop]
+        logits[..., END] = logits.detach()[..., opens].float().logsumexp(2) + odds[stop - tokens.shape[1] : stop].log()
         return logits
 
     model.decoder.register_forward_hook(set_end)

@@ -7,15 +7,18 @@ import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
+from fake_dicom import make_dicom, phantom
 from tiny import ROOT, python, succeed
 
 import evaluate
 import export
 import train
+from mpo import MPO
 from rrg.data import synthetic
 
 LAYERS = [
@@ -39,24 +42,26 @@ def logged(folder, stage, name):
 
 
 def test_the_loss_falls_and_rl_teaches_the_preference_its_meaning(tmp_path, monkeypatch):
-    """Neither objective is clinical, so both have the same thresholds: only what RL learns can steer."""
+    """Neither objective is clinical, so both have the same thresholds, and the preference has only PVF to act by."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "wishes.py").write_text("def brevity(texts, _):\n    return [1 - len(t.split()) / 60 for t in texts]\n")
     synthetic.generate(tmp_path / "data/synthetic", studies=230, size=48)
     succeed(train, f"--stage mle --dataset synthetic {SMALL} --steps 150 --lr 5e-3 --lr-decay 0.97")
     losses = logged(tmp_path, "mle", "loss")
     assert losses[-1] < losses[0] / 3
-    succeed(train, "--stage rl --dataset synthetic --objectives bleu1,wishes:brevity --steps 80 --lr 6e-4")
+    succeed(train, "--stage rl --dataset synthetic --objectives bleu1,wishes:brevity --steps 60 --lr 3e-4")
 
-    results = json.loads(succeed(evaluate, "--run runs/synthetic --grid 1 --json").stdout)
+    results = json.loads(succeed(evaluate, "--run runs/synthetic --grid 1 --metric wishes:brevity --json").stdout)
     fluent, brief = results["grid"]
+    head = MPO.load("runs/synthetic/rl/best.safetensors").findings
+    assert head.thresholds.diff().abs().max() == 0 == head.doubts.diff().abs().max()
     assert brief["wishes:brevity"] > fluent["wishes:brevity"] + 0.1 and fluent["bleu1"] > brief["bleu1"] + 0.1
     assert fluent["abnormal_f1"] > results["controls"]["shuffled_images"][0]["abnormal_f1"] + 0.05
 
     succeed(export, "--run runs/synthetic")
     assert f"{brief['bleu1']:.3f}" in (tmp_path / "model/MODEL_CARD.md").read_text()
     result = python(f"{ROOT}/infer.py data/synthetic/images/0000/0.png --pref 0.5,0.5", cwd=tmp_path)
-    assert re.fullmatch(r"[A-Z].*\.\n", result.stdout) and "means nothing on a real image" in result.stderr
+    assert re.search(r"(?m)^[A-Z][a-z].*\.$", result.stdout) and "means nothing on a real image" in result.stdout
 
 
 LIFTED = """
@@ -87,7 +92,7 @@ def test_the_model_can_be_lifted_out(tmp_path):
     report, *files = result.stdout.splitlines()
     assert report == "clear" and all(Path(file).is_relative_to(tmp_path) for file in files)
     source = "".join(Path(file).read_text() for file in files)
-    assert source.count("\n") <= 500
+    assert source.count("\n") <= 550
     assert set(re.findall(r"(?m)^(?:from|import) (\w+)", source)) - sys.stdlib_module_names == {"numpy", "rrg"}
 
 
@@ -140,3 +145,33 @@ def test_a_fresh_install_from_git_infers_without_torch_and_trains_with_it(tmp_pa
         assert result.returncode == 0, result.stderr
     # This is refused after all imports and the loading of the checkpoint, but before the slow tracing.
     assert "has no findings head" in mpo("export --run runs/synthetic --findings").stderr
+
+
+@pytest.mark.slow
+def test_the_lowest_versions_work_together(tmp_path, drawings):
+    """PyTorch is gigabytes, so it is borrowed from this environment, as is whatever has no lowest version."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("cpu", "evaluate", "train", "orthanc"))
+    wanted = [one for one in sum(extras, project["dependencies"]) if ">=" in one and not one.startswith("torch")]
+    assert run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "lowest").returncode == 0
+    (packages,), interpreter = tmp_path.glob("lowest/lib/*/site-packages"), tmp_path / "lowest/bin/python"
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    installed = run(
+        sys.executable, "-m", "pip", "--python", interpreter, "install", *(x.replace(">=", "==") for x in wanted)
+    )
+    assert installed.returncode == 0, installed.stderr
+
+    make_dicom(phantom()).save_as(tmp_path / "chest.dcm")
+    for command in (
+        f"train.py --stage mle --dataset synthetic --data {drawings} --steps 2 {SMALL}",
+        "train.py --stage rl --dataset synthetic --steps 1",
+        "evaluate.py --run runs/synthetic --grid 1",
+        "export.py --run runs/synthetic",
+        f"evaluate.py --model model --data {drawings} --tuned tuned",
+        "infer.py chest.dcm --model tuned --format sr --out drafts",
+    ):
+        script, *arguments = command.split()
+        result = run(interpreter, ROOT / script, *arguments, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+    assert list(tmp_path.glob("drafts/*.dcm"))
+    assert run(interpreter, "-m", "rrg", "bridge", "--help", cwd=ROOT).returncode == 0

@@ -4,9 +4,13 @@ import inspect
 import json
 import pkgutil
 import re
+from pathlib import Path
 
 import onnx
 from checkout import ROOT
+
+from mpo import MPO
+from rrg.training.run_folder import find_checkpoint
 
 CHANGES = re.findall(r"--[\w-]+", (ROOT / "CHANGELOG.md").read_text().replace("--no-", "--"))
 PREFERENCES = [(1, 0), (0.5, 0.5), (0, 1)]
@@ -37,6 +41,12 @@ def assert_same_export(old, new):
         assert signature(new / graph.name) == signature(graph)
     for file in old.glob("*.json"):
         assert key_paths(json.loads(file.read_text())) <= key_paths(json.loads((new / file.name).read_text()))
+
+
+def assert_same_weights(old, new, part):
+    before, after = (MPO.load(find_checkpoint(Path(run))).state_dict() for run in (old, new))
+    names = [name for name in before if name.startswith(part)]
+    assert names and all(before[name].equal(after[name]) for name in names)
 
 
 def assert_flags(script, released):

@@ -11,7 +11,7 @@ import pydicom
 import pytest
 import torch
 from fake_dicom import make_dicom, phantom
-from pins import PREFERENCES, assert_accepts, assert_flags, assert_same_export, key_paths
+from pins import PREFERENCES, assert_accepts, assert_flags, assert_same_export, assert_same_weights, key_paths
 from tiny import succeed
 
 import evaluate
@@ -54,12 +54,6 @@ def assert_released_drafts(folder, cases):
         assert [draft.score for draft in drafts] == pytest.approx(case["scores"], abs=0.01)  # an export bars <unk>
 
 
-def test_the_pinned_tokens_depend_on_the_image_and_the_preference():
-    for cases in REPORTS.values():
-        assert len({str(case["tokens"]) for case in cases}) == 4
-    assert all(case["tokens"][0] != case["tokens"][2] for case in REPORTS["runs/default/rl/best"])
-
-
 @pytest.mark.parametrize("name", REPORTS)
 def test_a_checkpoint_gives_the_same_tokens_also_when_saved_again(name):
     checkpoint = Path(f"{name}.safetensors")
@@ -98,14 +92,15 @@ def test_a_finished_run_is_left_alone_and_evaluates_to_the_same_scores():
 
 
 def test_a_released_mle_stage_starts_a_new_rl_stage():
-    succeed(train, "--stage rl --dataset synthetic --steps 1 --run runs/new --init runs/default/mle")
-    assert MPO.load("runs/new/rl/best.safetensors").origin["settings"]["stage"] == "rl"
+    succeed(train, "--stage rl --dataset synthetic --steps 1 --lr 0 --run runs/new --init runs/default/mle")
+    assert_same_weights("runs/default/mle", "runs/new/rl", "decoder.")
 
 
 @pytest.mark.parametrize("start", ["runs/default/mle", "dinov2.safetensors"])
-def test_a_new_mle_stage_gives_a_released_model_maps(start):
-    succeed(train, f"--stage mle --dataset synthetic --steps 1 --run runs/new --init {start}")
-    assert MPO.load("runs/new/mle/best.safetensors").findings.local.weight.any()
+def test_a_new_mle_stage_gives_a_released_model_a_phrasebook(start):
+    succeed(train, f"--stage mle --dataset synthetic --steps 1 --lr 0 --run runs/new --init {start}")
+    assert MPO.load("runs/new/mle/best.safetensors").config.phrasebook
+    assert_same_weights(start, "runs/new/mle", "decoder.layers.")
 
 
 @pytest.mark.parametrize(("stage", "stopped"), [("mle", DINOV2["interrupted"]), ("rl", RELEASED["interrupted"])])

@@ -9,7 +9,7 @@ import numpy as np
 import pydicom
 import pytest
 import torch
-from pins import PREFERENCES, assert_accepts, assert_flags, assert_same_export, key_paths
+from pins import PREFERENCES, assert_accepts, assert_flags, assert_same_export, assert_same_weights, key_paths
 from tiny import succeed
 
 import evaluate
@@ -84,8 +84,9 @@ def test_a_finished_stage_is_left_alone_and_can_be_extended(released, command, s
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
 def test_a_released_stage_starts_a_new_one(released, stage):
-    succeed(train, f"--stage {stage} --dataset synthetic --steps 1 --run runs/new --init runs/default/mle")
-    assert MPO.load(f"runs/new/{stage}/best.safetensors").origin["settings"]["stage"] == stage
+    succeed(train, f"--stage {stage} --dataset synthetic --steps 1 --lr 0 --run runs/new --init runs/default/mle")
+    assert bool(MPO.load(f"runs/new/{stage}/best.safetensors").config.phrasebook) == (stage == "mle")
+    assert_same_weights("runs/default/mle", f"runs/new/{stage}", "decoder.layers.")
 
 
 @pytest.mark.parametrize(("released", "flags"), each("evaluate"), indirect=["released"])

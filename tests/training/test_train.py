@@ -20,6 +20,7 @@ from rrg.core.vocabulary import END
 from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, shuffled_batches
 from rrg.data.studies import Dataset, Study
+from rrg.reading.text import sentence_texts
 from rrg.training.batches import Batch, jittered, mirrored_features
 from rrg.training.fitting import centre
 from rrg.training.processes import Ranks
@@ -230,6 +231,45 @@ def test_a_reward_of_ones_own_is_trained_and_logged(trained, tmp_path, monkeypat
     assert (start["split"], start["step"]) == ("val", 0)
     assert first["mine:brevity"] < -5 and {"loss", "reward", "shaped_reward", "bleu4", "recall"} < first.keys()
     assert list((tmp_path / "runs/synthetic/rl/tensorboard").glob("events*"))
+    for flags in ("--steps 2", "--init runs/synthetic --run other"):  # a stored name alone imports nothing
+        assert "pass --objectives bleu4,recall,mine:brevity" in refusal(
+            train, f"--stage rl --dataset synthetic {flags}"
+        )
+
+
+def test_reports_in_another_language_train_no_head_and_no_clinical_reward(drawings, tmp_path):
+    data = shutil.copytree(drawings, tmp_path / "data")
+    annotation = json.loads((data / "annotation.json").read_text())
+    for record in annotation["train"] + annotation["val"]:
+        record["report"] = "Kein Pneumothorax. Herz nicht vergrößert."
+    (data / "annotation.json").write_text(json.dumps(annotation))
+    flags = f"--stage mle --dataset synthetic --data {data} --run {tmp_path} {SIZES} --steps 1"
+    for choice in ("--objectives bleu1,rouge_l", "--no-findings", "--recipe paper"):
+        assert "not in English" in refusal(train, f"{flags} {choice}")
+    succeed(train, f"{flags} --no-findings --objectives bleu1,rouge_l")
+
+
+@pytest.mark.parametrize("flags", ["--text r2gen", "--min-count 999", "--max-length 2"])
+def test_a_phrasebook_is_made_of_any_text(drawings, tmp_path, flags):
+    for stage in (f"mle {SIZES} {flags}", "rl"):
+        succeed(train, f"--stage {stage} --dataset synthetic --data {drawings} --run {tmp_path} --steps 1")
+    model = MPO.load(tmp_path / "rl/best.safetensors")
+    ((found,),) = model.generate(noise(1, size=32), [(1, 0)])
+    written = sentence_texts(model.vocabulary.decode(found.ids))
+    assert written and set(written) <= {one.text for one in model.config.phrasebook}
+
+
+def test_the_head_learns_from_the_indication(tmp_path):
+    model = tiny_model(indication=3)
+    model.findings.words.data.zero_()
+    studies = [Study("", (), "large effusion", indication="heart"), Study("", (), "no effusion", indication="lungs")]
+    stage, features = labelled_stage(model, studies, tmp_path, augment=False), torch.zeros(2, 4, 512)
+    optimizer = torch.optim.Adam([model.findings.words], 0.5)
+    for _ in range(10):
+        stage(Batch(features, studies))["head"].backward()
+        optimizer.step()
+    seen = model.judge(features, train.equal_weights(model, 2), train.indications(model, studies))["findings"]
+    assert seen[0, 9] > 2 * seen[1, 9]
 
 
 def test_the_rewards_constants_are_stored_and_the_log_shows_a_runs_health(trained, tmp_path):
