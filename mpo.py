@@ -478,6 +478,7 @@ class Familiarity(nn.Module):
     """
 
     GRID, RANK = 3, 64
+    FAR = 1.3  # sound radiographs of other hospitals stay below this, so past it an image is refused
 
     centre: Tensor
     usual: Tensor  # the directions in which training images vary most, each as long as is discounted along it

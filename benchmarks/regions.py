@@ -2,7 +2,7 @@
 
     python benchmarks/regions.py model data/boxed --split val --split test
 
-Export with --findings --maps. The drafts are those at the last objective's corner. The fixed points are chosen on the
+The drafts are those at the last objective's corner. The fixed points are chosen on the
 training split. The heart is in no total, as any point in the middle of the chest lies in its box.
 """
 
@@ -19,6 +19,7 @@ import numpy as np
 from rrg import Reporter, UserError
 from rrg.cli import PATH, Command
 from rrg.runtime.regions import region
+from rrg.runtime.reporter import UNSOUND
 
 OBSERVATIONS = {  # where the boxes' names are not the model's
     "Infiltration": "Lung Opacity",
@@ -59,11 +60,11 @@ def main(model: Path, boxed: Path, split: tuple[str, ...]) -> None:
         votes[name] += inside(POINTS, true)
 
     rows = [row for row in manifest if row["split"] in split and boxes[row["id"]]]
-    reporter, groups = Reporter(model, device="cpu"), defaultdict(list)
+    reporter, groups = Reporter(model, device="cpu", allow=UNSOUND), defaultdict(list)
     results = reporter.batch([boxed / row["image"] for row in rows], [{reporter.objectives[-1]: 1}])
     for row, result in zip(rows, results, strict=True):
         if isinstance(result, UserError) or not result.maps:
-            raise UserError(f"{row['image']} gives no maps; check the image, and export with --findings --maps")
+            raise UserError(f"{row['image']} gives no maps; check the image and the model")
         (draft,) = result.reports
         for name, true in boxes[row["id"]].items():
             box = region(name, draft.report, result.maps[name], result.views.frame)["box"]

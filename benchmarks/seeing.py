@@ -2,12 +2,13 @@
 
     python benchmarks/seeing.py model data/pairs --split val --pictures FOLDER
 
-The labels are those in the set's sources.csv, which NIH mined from its reports. Export with --findings.
+The labels are those in the set's sources.csv, which NIH mined from its reports.
 """
 
 import csv
 import random
 import sys
+from itertools import compress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -19,6 +20,13 @@ from scipy.stats import mannwhitneyu
 
 from rrg import Report, Reporter
 from rrg.cli import PATH, Command
+from rrg.core.observations import OBSERVATIONS
+from rrg.core.phrasebook import FURTHER
+from rrg.core.preference import grid
+from rrg.reading.rules import denials
+from rrg.reading.text import sentence_texts, tokenize
+from rrg.reading.wording import statements
+from rrg.runtime.reporter import UNSOUND
 
 NIH_LABELS = {
     "Cardiomegaly": {"Cardiomegaly"},
@@ -38,7 +46,7 @@ CHANGES = {
     "mirrored": ImageOps.mirror,
 }
 CHANGED = 100
-CLINICAL = (0, 1)
+CLINICAL, GRID = (0, 1), grid(2, 0.1)
 
 
 def document(rng: random.Random) -> Image.Image:
@@ -48,6 +56,12 @@ def document(rng: random.Random) -> Image.Image:
     for top in range(40, rng.randint(300, 780), 2 * size):
         ImageDraw.Draw(page).text((40, top), " ".join(rng.choices(words, k=rng.randint(2, 8))), 0, font_size=size)
     return page.rotate(rng.uniform(-3, 3), fillcolor=255)
+
+
+def gives_detail(report: str) -> bool:
+    """A side, zone, size or further finding, which in this set no image shows."""
+    said = [one for sentence in sentence_texts(tokenize(report)) for one in statements(sentence)]
+    return any(any(one.details) or one.finding in FURTHER for one in said)
 
 
 def micro_f1(stated: np.ndarray, true: np.ndarray) -> float:
@@ -60,7 +74,7 @@ def micro_f1(stated: np.ndarray, true: np.ndarray) -> float:
 @click.option("--split", default="val")
 @click.option("--pictures", type=PATH, multiple=True, help="A folder of more pictures to try.")
 def main(model: Path, pairs: Path, split: str, pictures: tuple[Path, ...]) -> None:
-    reporter = Reporter(model, device="cpu")
+    reporter = Reporter(model, device="cpu", allow=UNSOUND)
     sources = csv.DictReader((pairs / "sources.csv").read_text().splitlines())
     rows = [row for row in sources if row["split"] == split]
     images = [Image.open(pairs / "images" / f"{row['id']}.jpg").convert("L") for row in rows]
@@ -80,8 +94,19 @@ def main(model: Path, pairs: Path, split: str, pictures: tuple[Path, ...]) -> No
     print(f"{len(rows)} images: mean AUC {np.mean(aucs):.3f}, micro F1 {micro_f1(stated, true):.3f}")
     print(f"the best constant answer: micro F1 {constant:.3f}")
 
+    cases = true[:, list(NIH_LABELS).index("Pneumothorax")]
+    marked = np.array([bool(draft.urgent) for draft in drafts])
+    print(f"urgent: {marked.sum()} studies, with {marked[cases].sum()} of {cases.sum()} pneumothoraces")
+    sweeps = [reporter.sweep(np.array(image), GRID) for image in images]
+    for preference, column in zip(GRID, zip(*sweeps, strict=True), strict=True):
+        denied = sum(OBSERVATIONS.index("Pneumothorax") in denials(one.report) for one in compress(column, cases))
+        detailed = np.mean([gives_detail(one.report) for one in column])
+        print(f"at {preference}: {denied} pneumothoraces denied; {detailed:.1%} of drafts give a detail")
+
     def tell(name: str, found: list[Report]) -> None:
-        print(f"unfamiliar, {name}: {sum('unfamiliar-image' in one.warning_codes for one in found)} of {len(found)}")
+        codes = [set(one.warning_codes) for one in found]
+        flagged = sum(bool(own & {"unfamiliar-image", "foreign-image"}) for own in codes)
+        print(f"{name}: {flagged} of {len(found)} flagged, {sum('foreign-image' in own for own in codes)} refused")
 
     tell("as they are", drafts)
     for name, change in CHANGES.items():

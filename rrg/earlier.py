@@ -155,6 +155,8 @@ class Head(nn.Module):
 
 
 class Familiarity(nn.Module):
+    FAR = 1.5
+
     centre: Tensor
     whitening: Tensor
 

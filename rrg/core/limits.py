@@ -7,4 +7,3 @@ MAX_REPORT_CHARS = 20_000
 MAX_TOKENS = 512  # of a generated report
 MAX_BEAM = 16
 MAX_PREFERENCES = 1_001  # in one grid or one call
-FAR = 1.5  # times a model's limit of unfamiliarity, above which an image is refused

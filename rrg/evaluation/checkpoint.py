@@ -33,6 +33,7 @@ def describe(model: MPO, path: Path, beam: int) -> Description:
         training=training | {"max_length": config.max_length, "checkpoint_sha256": digest},
         vocabulary=config.vocabulary,
         unfamiliarity_limit=1.0 if model.familiarity else None,
+        far=model.familiarity.FAR if model.familiarity else Description.far,
         indication=config.indication,
         sentences=len(config.phrasebook),
     )

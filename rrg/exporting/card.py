@@ -1,6 +1,5 @@
 """The model card of an export."""
 
-import html
 import re
 from collections.abc import Sequence
 from itertools import product
@@ -11,7 +10,7 @@ import numpy as np
 
 from rrg.core.files import read_versioned_json, sha256
 from rrg.evaluation.results import RESULTS_FORMAT
-from rrg.evaluation.tables import Table, auc_table, title, weights
+from rrg.evaluation.tables import Table, auc_table, cell, markdown_text, title, weights
 from rrg.runtime.exported import CARD, Description
 
 SCORES = ("bleu1", "bleu4", "rouge_l", "f1", "abnormal_f1")
@@ -57,16 +56,16 @@ def model_card(description: Description, scores: Sequence[str], checks: Sequence
     if limit := description.unfamiliarity_limit:
         limits.append(f"An image is flagged above an unfamiliarity of {limit:.3f}. A mirrored one looks familiar.")
     paragraphs = [
-        [f"# {_text(description.id)}"],
+        [f"# {markdown_text(description.id)}"],
         [PURPOSE],
         [SYNTHETIC] if description.synthetic else [],
-        [Table("", ["", ""], [[name, _text(value)] for name, value in facts.items()]).markdown()],
+        [Table("", ["", ""], [[name, markdown_text(value)] for name, value in facts.items()]).markdown()],
         ["## Scores", "", *scores],
         _thresholds(description) if description.thresholds else [],
         _urgent(description) if description.urgent else [],
         [CHECKS, "", *checks],
         ["## Limits", "", *(f"- {limit}" for limit in limits)],
-        ["## Terms", "", *(f"- {_text(term)}" for term in training["terms"])],
+        ["## Terms", "", *(f"- {markdown_text(term)}" for term in training["terms"])],
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines) + "\n"
 
@@ -78,17 +77,17 @@ def checks_of(folder: Path) -> list[str]:
 def scores_of(checkpoint: Path, description: Description) -> list[str]:
     if not (results := _find_results(checkpoint)):
         return ["Not evaluated as exported. Run evaluate.py, then export again."]
-    rows = [[weights(row["preference"]), *(f"{row[name]:.3f}" for name in SCORES)] for row in results["grid"]]
+    rows = [[weights(row["preference"]), *(cell(row[name]) for name in SCORES)] for row in results["grid"]]
     conditions = (
         f"The PyTorch checkpoint, with placeholders barred, on {results['studies']:,} studies of "
         f"{results.get('data', 'its own data')}, {results['split']} split; protocol {results['protocol']}, "
-        f"labeler {results['labeler']}, beam {results['beam']}."
+        f"labeler {results['labeler']}, hedged findings counted as {results['uncertain']}, beam {results['beam']}."
     )
     if "phrasebook_sha256" in description.training:
         conditions += " These scores are from before any sentence was struck from its phrasebook."
-    lines = [_text(conditions), "", Table("", ["Preference", *map(title, SCORES)], rows).markdown()]
+    lines = [markdown_text(conditions), "", Table("", ["Preference", *map(title, SCORES)], rows).markdown()]
     for warning in results["warnings"]:  # a card travels, and a warning names studies in its brackets
-        lines += ["", "Warning: " + _text(re.sub(r" \(.*\)", "", warning, flags=re.DOTALL))]
+        lines += ["", "Warning: " + markdown_text(re.sub(r" \(.*\)", "", warning, flags=re.DOTALL))]
     if findings := results.get("findings"):
         lines += ["", "The findings' probabilities, on the same studies:", "", auc_table(findings).markdown()]
     if results.get("unfamiliar") is not None:
@@ -112,7 +111,7 @@ def _find_results(checkpoint: Path) -> dict[str, Any] | None:
 
 def _thresholds(description: Description) -> list[str]:
     log_odds = np.array([*description.thresholds, description.ceiling, *description.doubts])
-    chances, objectives = (1 + np.tanh(log_odds / 2)) / 2, list(map(_text, description.objectives))
+    chances, objectives = (1 + np.tanh(log_odds / 2)) / 2, list(map(markdown_text, description.objectives))
     header = ["Observation", *(f"Stated, {name}" for name in objectives), "Ceiling"]
     header += [f"Not denied, {name}" for name in objectives if description.doubts]
     rows = [[name, *(f"{x:.3f}" for x in row)] for name, row in zip(description.observations, chances.T, strict=True)]
@@ -161,10 +160,3 @@ def terms(origin: dict[str, Any]) -> list[str]:
             "also derive from images that are offered for non-commercial research only."
         )
     return list(dict.fromkeys(found)) or ["The training data was drawn by this project, and carries no terms."]
-
-
-def _text(text: str) -> str:
-    """As Markdown that shows just this. An underscore within a word marks nothing."""
-    return re.sub(
-        r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False)
-    )

@@ -14,7 +14,6 @@ from scipy.special import expit, logit
 from scipy.stats import beta, median_abs_deviation
 
 from rrg.core.errors import UserError, log
-from rrg.core.limits import FAR
 from rrg.core.observations import NO_FINDING, OBSERVATIONS
 from rrg.data.tables import plain_name
 from rrg.evaluation.drafts import draft
@@ -66,7 +65,7 @@ def tune(model: Model, method: Method, out: Path, stated: Mapping[int, float], m
 
     ceiling = [fit(index, stated[index]) if index in stated else old for index, old in enumerate(config.ceiling)]
     urgent = {OBSERVATIONS[index]: float(expit(fit(index, target))) for index, target in marked.items()}
-    unfamiliar = familiar(np.array([row.unfamiliarity for row in before.rows]), config.unfamiliarity_limit)
+    unfamiliar = familiar(np.array([row.unfamiliarity for row in before.rows]), config.unfamiliarity_limit, config.far)
     values: dict[str, Any] = {"ceiling": ceiling, "urgent": urgent, "unfamiliarity_limit": unfamiliar["limit"]}
     with TemporaryDirectory() as scratch:  # the copy's own drafts are what is reported
         trial = replace(retuned(source, folder := Path(scratch, "model"), notes=(), **values), beam=config.beam)
@@ -116,12 +115,12 @@ def threshold(scores: np.ndarray, patients: int, target: float) -> float:
     return float(ranked[passed_over] - tail * max(0, np.log(missed[0] / (1 - target))) - MARGIN)
 
 
-def familiar(distances: np.ndarray, limit: float) -> Scores:
-    """A new limit from distances in units of the old. It never passes FAR, from which training's limit refuses."""
+def familiar(distances: np.ndarray, limit: float, far: float) -> Scores:
+    """A new limit from distances in units of the old. It never passes `far`, from which training's refuses."""
     logs = np.log(distances + 1e-9)
     sound = np.sort(distances[logs <= np.median(logs) + JUNK * median_abs_deviation(logs, scale="normal")]) * limit
     gaps = len(sound) + 1  # a new image falls into each gap between the others equally often
-    new = min(FAR, 1.001 * float(sound[min(len(sound), int(np.ceil((1 - FALSE_ALARMS) * gaps))) - 1]))
+    new = min(far, 1.001 * float(sound[min(len(sound), int(np.ceil((1 - FALSE_ALARMS) * gaps))) - 1]))
     expected, left_out = float((sound > new).sum() + 1) / gaps, len(distances) - len(sound)
     return {"before": share(distances > 1), "limit": new, "expected": expected, "left_out": left_out}
 

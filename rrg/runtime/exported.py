@@ -9,7 +9,6 @@ from typing import Any
 
 from rrg.core.errors import UserError
 from rrg.core.files import read_versioned_json, sha256, with_tuples, write_text
-from rrg.core.limits import FAR
 from rrg.core.preprocessing import Preprocessing
 from rrg.core.vocabulary import SEPARATOR
 
@@ -46,7 +45,7 @@ class Description:
     phrases: tuple[str, ...] = ()  # for other hosts: a regular expression for each observation's names
     urgent: dict[str, float] = field(default_factory=dict)  # the probability from which an observation is urgent
     sentences: int = 0  # in its phrasebook. With one, the graphs have the output `calls`
-    far: float = FAR  # times the limit of unfamiliarity, above which an image is refused
+    far: float = 1.5  # times the limit of unfamiliarity, above which an image is refused
 
     def to_json(self) -> dict[str, Any]:
         version = 3 if self.maps else 2 if self.indication or SEPARATOR in self.vocabulary else 1

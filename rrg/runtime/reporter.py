@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, overload
 import numpy as np
 
 from rrg.core.errors import UserError
-from rrg.core.limits import FAR, MAX_BEAM
+from rrg.core.limits import MAX_BEAM
 from rrg.core.observations import UNDECIDED
 from rrg.core.preference import Preference, parse_all
 from rrg.core.search import Hypothesis
@@ -244,7 +244,7 @@ class Reporter:
     def _result(self, study: Views, reading: Reading, weights: Weights) -> Result | UserError:
         doubts, limit = list(study.warnings), self._description.unfamiliarity_limit
         if reading.unfamiliarity is not None and limit is not None:
-            bounds = {UNFAMILIAR: limit, FOREIGN: FAR * limit}
+            bounds = {UNFAMILIAR: limit, FOREIGN: self._description.far * limit}
             doubts += [doubt for doubt, bound in bounds.items() if reading.unfamiliarity > bound]
         if refusal := self._refusal(doubts):
             return refusal

@@ -32,7 +32,7 @@ def site(tmp_path_factory):
         head.slope[index], head.offset[index] = 1 / scores.std(), -1.5 - scores.mean() / scores.std()
         head.thresholds[index] = torch.tensor([0.0, -2.0])
         distances = model.familiarity(model.features(pixels))
-        model.familiarity.whitening /= distances.quantile(0.9)
+        model.familiarity.limit *= distances.quantile(0.9)
     model.save(folder / "best.safetensors")
     succeed(export, f"--run {folder}/best.safetensors --out {folder}/model --beam 2")
     ranks = (-scores).argsort().argsort().tolist()
@@ -106,9 +106,9 @@ def test_copies_of_a_patients_study_earn_no_narrower_margin():
 @pytest.mark.parametrize("junk", [1, 12])
 def test_junk_does_not_raise_the_limit_and_nothing_raises_it_past_the_bound(junk):
     sound = np.random.default_rng(0).lognormal(0, 0.1, 60)
-    clean, mixed = tuning.familiar(sound, 1), tuning.familiar(np.append(sound, [4.7] * junk), 1)
+    clean, mixed = (tuning.familiar(some, 1, 1.5) for some in (sound, np.append(sound, [4.7] * junk)))
     assert (mixed["limit"], mixed["left_out"], clean["left_out"]) == (clean["limit"], junk, 0) and clean["limit"] > 1
-    far = tuning.familiar(sound * 2, 1.4)
+    far = tuning.familiar(sound * 2, 1.4, 1.5)
     assert (far["limit"], far["expected"]) == (1.5, 1)
 
 

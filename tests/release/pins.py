@@ -38,7 +38,8 @@ def assert_same_export(old, new):
     for file in old.iterdir():
         assert (new / file.name).exists()
     for graph in old.glob("*.onnx"):
-        assert signature(new / graph.name) == signature(graph)
+        (inputs, outputs), before = signature(new / graph.name), signature(graph)
+        assert (inputs, outputs[: len(before[1])]) == before  # it may give more
     for file in old.glob("*.json"):
         assert key_paths(json.loads(file.read_text())) <= key_paths(json.loads((new / file.name).read_text()))
 

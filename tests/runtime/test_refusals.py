@@ -14,7 +14,6 @@ from tiny import call, refusal, succeed
 
 import infer
 from rrg import Reporter, UserError
-from rrg.core.limits import FAR
 from rrg.runtime import exported
 from rrg.runtime.reporter import DOUBTFUL, HARMLESS, UNSOUND
 from rrg.runtime.runner import Runner
@@ -92,7 +91,7 @@ def test_a_presentation_state_refuses_the_image_that_it_flips_or_turns_and_else_
 
 
 @pytest.mark.parametrize("synthetic", [False, True])
-@pytest.mark.parametrize("times, count", [(0.99, 0), (1.01, 1), (FAR - 0.01, 1), (FAR + 0.01, 2)])
+@pytest.mark.parametrize("times, count", [(0.99, 0), (1.01, 1), (1.49, 1), (1.51, 2)])
 def test_an_unfamiliar_image_is_warned_of_and_a_far_one_refused(times, count, synthetic, monkeypatch):
     changes = {"synthetic": synthetic, "unfamiliarity_limit": 2.0, "observations": ()}
     description, read = replace(exported.read_description(MODEL), **changes), Runner.read
