@@ -95,7 +95,7 @@ def _sections(report: str, starts: list[Heading], joined: tuple[str, ...]) -> di
     if last_paragraph and not found["findings"] and not found["impression"]:
         found["last_paragraph"] = last_paragraph[0]
         found["indication"] = found["indication"].removesuffix(last_paragraph[0])
-    return {name: _unwrapped(text) for name, text in found.items() if text.strip()}
+    return {name: line for name, text in found.items() if text.strip() and (line := _unwrapped(text))}
 
 
 def _unwrapped(text: str) -> str:

@@ -65,6 +65,16 @@ def test_sections(tree):
     assert both == f"{findings} {impression}" and "cough" not in both
 
 
+def test_a_last_paragraph_stands_in_only_for_both(tree):
+    for path in tree.rglob("s*.txt"):
+        path.write_text("  FINAL REPORT\n HISTORY: Cough.\n \n COMPARISON: ___.\n \n Lungs are\n clear.\n")
+    assert {study.report for study in load_dataset("mimic", tree, views=2, sections="both").splits["test"]} == {
+        "Lungs are clear."
+    }
+    with pytest.raises(UserError, match="no text|no report|empty"):
+        load_dataset("mimic", tree, views=2, sections="findings")
+
+
 @pytest.mark.parametrize(("place", "top"), [(".", ""), (".", "mimic-cxr-reports/"), ("../../mimic-cxr/2.1.0", "")])
 def test_zipped_reports_and_plain_tables(tree, tmp_path, place, top):
     expected = load_dataset("mimic", tree, views=2).splits

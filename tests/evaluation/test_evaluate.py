@@ -145,6 +145,7 @@ def test_an_mle_start_with_other_objectives_is_swept_over_its_own(data, tmp_path
 def test_a_model_that_may_write_placeholders_is_also_scored_as_exported(data):
     model = make_run(data, cleaning="r2gen-iu")
     model.decoder.out.bias.data[model.vocabulary.placeholders()] = 50
+    model.decoder.out.bias.data[model.vocabulary.known(["no"])] = 25
     model.save("run/rl/best.safetensors")
     results = cli("--run run --grid 1 --json")
     assert (results["placeholders"], results["as_exported"]["protocol"]) == ("free", "full")
@@ -323,7 +324,7 @@ def test_shuffled_images_keep_their_studys_indication(data, monkeypatch, cleanin
     without = cli("--run run --pref 1,1 --json")
 
     def indicate(content):
-        for study, word in zip(content["test"], ("heart", "left", "lungs", "", "effusion", "no"), strict=True):
+        for study, word in zip(content["test"], ("heart", "left", "nodule", "", "effusion", "no"), strict=True):
             study["indication"] = f"{word} " * 4
 
     studies = edit_annotation(data, indicate)["test"]
@@ -354,7 +355,7 @@ def test_each_part_is_scored_and_scores_the_same_as_files(data, tmp_path, monkey
     rows = [(image, "No effusion.", "The heart is normal." * (n < 4), "test") for n, image in enumerate(images)]
     write_csv(tmp_path / "site.csv", ("image", "findings", "impression", "split"), rows)
 
-    ids = model.vocabulary.known(f"no effusion . {SEPARATOR} the lungs is normal .".split())
+    ids = model.vocabulary.known(f"no effusion . {SEPARATOR} the nodule is normal .".split())
     written = Hypothesis(tuple(ids), -1.0, True)
     monkeypatch.setattr(runner, "beam_search", lambda _, images, count, *__, **___: [[written] * count] * images)
     cli("--run run --data site.csv --pref 1,0 --out out")
@@ -628,7 +629,9 @@ def test_drafts_are_monitored_by_month_without_the_unsigned_ones(files, tmp_path
 
 
 def test_patients_are_resampled_in_files_and_in_a_manifest(data, tmp_path):
-    make_run(data)
+    model = make_run(data)
+    model.decoder.out.bias.data[model.vocabulary.known(["no"])] = 25
+    model.save("run/rl/best.safetensors")
     studies = edit_annotation(data, len)["test"]
     rows = [
         (f"data/images/{one['image_path'][0]}", one["report"], "test", f"P{n // 3}") for n, one in enumerate(studies)

@@ -78,7 +78,7 @@ def card(exported, tmp_path):
     def after(folder="evaluation/val", **changes):
         results = {"format": 1, "checkpoint_sha256": sha256(checkpoint), "data": "site/all.csv", "own_data": True}
         results |= {"studies": 9, "split": "val", "protocol": "full", "cleaning": "clinical", "labeler": "rules"}
-        results |= {"beam": 3, "grid": grid(0.111), "warnings": []}
+        results |= {"uncertain": "positive", "beam": 3, "grid": grid(0.111), "warnings": []}
         write_json(tmp_path / folder / "results.json", results | changes)
         return card_of(exported[0], checkpoint)
 

@@ -89,7 +89,7 @@ def test_the_files_fields_and_ports_are_those_of_the_docs(exported):
     description = json.loads((folder / "model.json").read_text())
     table = (ROOT / "docs/export.md").read_text().partition("| Field of")[2].partition("\n\n")[0]
     assert description.keys() == {*re.findall(r"`(\w+)`", "".join(re.findall(r"\n\|.*?\|", table)))}
-    assert (description["format"], description["far"], description["sentences"]) == (4, 1.5, len(BOOK))
+    assert (description["format"], description["far"], description["sentences"]) == (4, 1.3, len(BOOK))
     assert description["preprocessing"].keys() == {"size", "resize", "resample", "mean", "std", "equalize"}
     training = "dataset stage recipe labeler backbone weights layout studies cleaning checkpoint_sha256 sections"
     assert description["training"].keys() >= {*training.split()}

@@ -1,8 +1,8 @@
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from rrg.reading.sections import extract, parse, parse_mimic
+from rrg.reading.sections import parse, parse_mimic, select
 
 USUAL = (
     "      FINAL REPORT\n EXAMINATION:  CHEST (PA AND LAT)\n \n INDICATION:  ___ with cough\n \n"
@@ -63,18 +63,9 @@ def test_headings(report, expected):
 
 
 def test_choice_of_sections():
-    assert extract(USUAL, "findings").report == "Heart size is normal."
-    assert extract(USUAL, "impression").report == "No acute process."
-    assert extract("FINDINGS: Clear\nIMPRESSION: Normal.", "both") == ("Clear. Normal.", "Normal.", "")
-
-
-def test_last_paragraph_stands_in_only_for_both():
-    report = "  FINAL REPORT\n HISTORY: Cough.\n \n COMPARISON: ___.\n \n Lungs are\n clear.\n"
-    assert [extract(report, sections).report for sections in ("findings", "impression", "both")] == [
-        "",
-        "",
-        "Lungs are clear.",
-    ]
+    assert select(parse(USUAL), "findings").report == "Heart size is normal."
+    assert select(parse(USUAL), "impression").report == "No acute process."
+    assert select(parse("FINDINGS: Clear\nIMPRESSION: Normal."), "both") == ("Clear. Normal.", "Normal.", "")
 
 
 def test_mimic_is_read_by_the_rules_of_its_own_parser():
@@ -125,6 +116,7 @@ def test_sections_come_back_in_any_order(findings, impression, history, order):
 
 
 @given(st.lists(st.sampled_from(["FINDINGS", "Impression", "CHEST", "LUNGS", ":", "\n", " "]) | st.text(max_size=4)))
+@example(["[]"])
 def test_fuzz_never_invents_text(pieces):
     report = "".join(pieces)
     for text in parse(report).values():

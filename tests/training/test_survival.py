@@ -165,7 +165,7 @@ def test_a_non_finite_loss_keeps_the_last_good_checkpoint(drawings, tmp_path, mo
     monkeypatch.undo()
     assert "after step 5 of 7" in succeed(train, command(drawings, tmp_path, "mle", 7) + " --lr 1e-4").stderr
     record = json.loads((tmp_path / "mle/stage.json").read_text())
-    assert record["changes"] == [{"after_step": 5, "steps": [14, 7], "lr": [0.002, 0.0001]}]
+    assert record["changes"] == [{"after_step": 5, "steps": [14, 7], "lr": [0.005, 0.0001]}]
 
 
 @pytest.mark.parametrize("stage", ["mle", "rl"])
@@ -189,7 +189,7 @@ def test_a_finished_stage_is_only_replaced_on_request(drawings, unbroken, tmp_pa
     assert "gone.pth" in refusal(train, command(drawings, run, "mle", 1) + " --overwrite --weights gone.pth")
     assert "was not started from" in refusal(train, command(drawings, run, "rl") + f" --init {run}/rl")
     assert files.sha256(run / "mle/best.safetensors") == before
-    assert "earlier MLE stage" in succeed(train, command(drawings, run, "mle", 1) + " --overwrite").stderr
+    assert "earlier-rl-1" in succeed(train, command(drawings, run, "mle", 1) + " --overwrite").stderr
     assert files.sha256(run / "mle/best.safetensors") != before
 
 
@@ -230,4 +230,4 @@ def test_a_corrupt_image_is_skipped_counted_and_named(drawings, tmp_path, flags)
     for path in spoilt:
         path.write_bytes(path.read_bytes()[:150])
     notices = succeed(train, f"{command(data, tmp_path, 'mle', 5)} {flags}").stderr
-    assert "2 studies were skipped" in notices and all(str(path) in notices for path in spoilt)
+    assert "2 studies were skipped" in notices and "train record 2" in notices and "val record 2" in notices

@@ -335,7 +335,7 @@ def test_fine_tuning_takes_the_new_reports_phrasebook_and_keeps_the_known_words(
     dataset, words = load_dataset("synthetic", data, views=1), ["the", "no", "pneumothorax"]
     start, features = (
         starting_model(tuned.origin["settings"], dataset, trained / "mle/best.safetensors"),
-        torch.randn(1, 1, 512),
+        earlier.features(noise(1, size=32)),
     )
 
     def logits(model):
