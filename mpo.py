@@ -618,14 +618,14 @@ class Phrasebook(nn.Module):
     def forward(self, tokens: Tensor, state: Tensor, brief: Tensor) -> tuple[Tensor, Tensor]:
         """Which tokens may follow `tokens` [R], as booleans [R, vocabulary], and the next state. The first is all 0."""
         following, covered, position, length = state.split(self.sizes, dim=1)
-        ended, kept = self.effects[tokens].split(1, dim=1)
+        ended, kept = self.effects.index_select(0, tokens).split(1, dim=1)
         agreeing = (following == tokens[:, None].float() + 1).float()
-        covered, length = (covered * kept).maximum(ended * self.marks[agreeing.argmax(1)]), length + 1
+        covered, length = (covered * kept).maximum(ended * self.marks.index_select(0, agreeing.argmax(1))), length + 1
         costs = ((covered @ self.costs).unflatten(0, (brief.shape[0], -1)) + brief[:, None]).flatten(0, 1)
         costs = costs + (length > self.latest).float()
         opening = (costs < costs.amin(1, keepdim=True) + ended).float()  # none in mid-sentence
         position = (position + 1).clamp(max=len(self.tokens) - 1)
-        following = agreeing * self.tokens[position[:, 0].long()] + opening * self.tokens[0]
+        following = agreeing * self.tokens.index_select(0, position[:, 0].long()) + opening * self.tokens[0]
         allowed = following.new_zeros(tokens.shape[0], len(self.effects) + 1).scatter(1, following.long(), following)
         return allowed[:, 1:] > 0, torch.cat([following, covered, position * (1 - ended), length], dim=1)
 

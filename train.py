@@ -250,7 +250,7 @@ class Stage(nn.Module):
         return super().train(mode and not self.is_rl)
 
     def read(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs as they are augmented, and their features. On a CPU, only the backbone gains by bf16."""
+        """The inputs as they are augmented, and their features."""
         model, inputs = self.model, inputs.to(self.model.device, non_blocking=True)
         augments = self.settings.augment and not self.settings.freeze_backbone
         inputs, axes = jittered(inputs) if augments else inputs, []
@@ -519,7 +519,8 @@ class Trainer:
 
     def __init__(self, stage: Stage, ranks: Ranks) -> None:
         self.stage, self.model, self.settings, self.ranks = stage, stage.model, stage.settings, ranks
-        self.mixed_precision = ranks.device.type == "cuda" and has_bf16(ranks.device)
+        is_wide = self.model.config.width >= 256  # on a CPU, a narrower Transformer gains nothing by bf16
+        self.mixed_precision = has_bf16(ranks.device) and (ranks.device.type == "cuda" or is_wide)
         torch.backends.cudnn.benchmark = True
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and reports come in all lengths
         backbone = self.model.extractor.requires_grad_(not self.settings.freeze_backbone)
