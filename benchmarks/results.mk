@@ -50,12 +50,13 @@ own: pairs
 # The paper's tables with unrelated images: `make table1 IU=FOLDER IMAGES=FOLDER`, and `make tables` for 5 and 6 too.
 FUSIONS = pvf none concat add mul
 BLIND = --dataset iu --cache $(RUNS)/unrelated/features
-BLIND_RL = --epochs 5 --lr 1e-4 --lr-decay 0.85 --alpha 100
+BLIND_RL = --epochs 5 --lr 4e-5 --alpha 100
 
 table1: $(SEEDS:%=fusion-pvf-seed%)
 	$(EVALUATE) --seeds $(addprefix $(RUNS)/,$^)
 
 tables: $(foreach fusion,$(FUSIONS),$(SEEDS:%=fusion-$(fusion)-seed%))
+	$(EVALUATE) --table $(addprefix $(RUNS)/,$^) --pref 1,0 --pref 0,1
 
 table1-data: .venv/installed
 	$(PYTHON) benchmarks/unrelated_images.py "$(IU)/annotation.json" "$(IMAGES)" $(RUNS)/unrelated/data
