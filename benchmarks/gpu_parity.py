@@ -39,7 +39,7 @@ STANDARD_ERRORS = 5
 @torch.no_grad()
 def check_sampler(device: str, size: Size) -> None:
     """Reports from the cached sampler on `device`, judged by the CPU's uncached decoder in fp32."""
-    reference = random_model(replace(size, backbone="resnet10"))
+    reference = random_model(replace(size, backbone="resnet10", tokens=80))  # several sentences, so rows end unevenly
     for parameter in reference.decoder.layers.parameters():  # so that the image and the earlier tokens matter
         parameter.mul_(2)
     reference.decoder.out.weight.mul_(6)
@@ -90,7 +90,8 @@ def check_exports(device: str, run: Path) -> None:
     import export
     from rrg.runtime import runner
 
-    model = MPO.load(run / "rl/best.safetensors")
+    model = export.with_sentences(MPO.load(run / "rl/best.safetensors"), None)
+    model.bar_placeholders()
     parts = export.trace_parts(model)
     for precision in ("fp32", "fp16"):
         with mock.patch.object(export, "trace_parts", lambda _: parts):  # tracing is the slow part

@@ -176,13 +176,13 @@ def test_node_runs_an_export_without_a_phrasebook(pictures, name):
     assert (draft["report"], {*draft["warnings"]}) == (expected.report, {*expected.warnings}) and "stated" not in draft
 
 
-@pytest.mark.parametrize(("times", "fields"), [(1.4, {}), (1.6, {}), (1.6, {"synthetic": True})])
+@pytest.mark.parametrize(("times", "fields"), [(1.25, {}), (1.35, {}), (1.35, {"synthetic": True})])
 def test_node_refuses_a_far_image_as_infer_does(whole, pictures, tmp_path, times, fields):
     image = pictures / "grey.png"
     distance = json.loads(node(whole[0], image, "--json").stdout)["unfamiliarity"]
     folder = altered(whole[0], tmp_path, unfamiliarity_limit=distance / times, **fields)
     ours, theirs = node(folder, image), call(infer, f"{image} --model {folder}")
-    assert ours.returncode == theirs.exit_code == (times > 1.5 and not fields) and ours.stdout == theirs.stdout
+    assert ours.returncode == theirs.exit_code == (times > 1.3 and not fields) and ours.stdout == theirs.stdout
     if ours.returncode:
         assert ours.stderr.splitlines()[-1] == theirs.stderr.splitlines()[-1]
         assert node(altered(folder, tmp_path / "wider", far=2), image).returncode == 0
