@@ -7,6 +7,7 @@ Reports and splits stay as they are. The result holds IU's text, so keep it out 
 
 import json
 import random
+import shutil
 import sys
 from pathlib import Path
 
@@ -26,11 +27,13 @@ from rrg.core.files import write_json
 def main(annotation: Path, images: Path, out: Path) -> None:
     splits = json.loads(annotation.read_bytes())
     studies = [study for split in splits.values() for study in split]
-    files = sorted(str(path.resolve()) for path in images.rglob("*") if path.suffix in (".png", ".jpg"))
+    files = sorted(path for path in images.rglob("*") if path.suffix in (".png", ".jpg"))
     if len(files) < len(studies):
         raise UserError(f"{images} has {len(files)} PNG or JPEG images, too few for {len(studies)} reports")
+    (out / "images").mkdir(parents=True, exist_ok=True)
     for study, file in zip(studies, random.Random(0).sample(files, len(studies)), strict=True):
-        study["image_path"] = [file]
+        study["image_path"] = [study["id"] + file.suffix]  # its own name may tell a patient, who would span the splits
+        shutil.copyfile(file, out / "images" / study["image_path"][0])
     write_json(out / "annotation.json", splits)
 
 
