@@ -1,6 +1,7 @@
 """From a stage's data set to the batches that it trains on."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from rrg.training.processes import Ranks
 from rrg.training.references import References
 from rrg.training.run_folder import code_hash
 
-REMEMBERED = 2**28  # values of features
+REMEMBERED = 2**28  # pixels, or values of features
 
 
 class Batch(NamedTuple):
@@ -132,19 +133,22 @@ def prepare_data(
     most: int | None = None,
 ) -> Data:
     """Label the reports and, with a frozen backbone, compute the images' features: of all studies, or of `most`."""
-    config, train, val = model.config, dataset.splits["train"][:most], dataset.splits["val"][:most]
+    config, train, val = model.config, dataset.splits["train"], dataset.splits["val"]
     has_labels = settings["labels"] and model.findings
     unreported, labels = load_labels(Path(settings["labels"]), dataset) if has_labels else ([], np.empty(0))
-    unreported, labels = unreported[:most], labels[:most]
+    are_few = (len(train) + len(val) + len(unreported)) * config.views * config.preprocessing.size**2 <= REMEMBERED
+    if most:  # from all over the tables, which may be sorted
+        train, val, unreported = (studies[:: 1 + len(studies) // most] for studies in (train, val, unreported))
+        labels = labels[:: 1 + len(labels) // most]
     for studies in (train, val):
         references.label(studies, cache, ranks, code_hash())
     references.describe(train)
 
     def inputs(studies: list[Study]) -> Loader:
-        pixels = Loader(studies, pixel_reader(studies, config.views, config.preprocessing), threads)
-        if not settings["freeze_backbone"]:
-            return pixels
-        setup = repr((config.preprocessing, config.views))
+        read = pixel_reader(studies, config.views, config.preprocessing)
+        if not settings["freeze_backbone"]:  # a full-size image takes longer to decode than a small model to learn it
+            return Loader(studies, lru_cache(None)(read) if are_few else read, threads)
+        pixels, setup = Loader(studies, read, threads), repr((config.preprocessing, config.views))
         return Loader(studies, cache_features(model.extractor.eval(), pixels, cache, setup, ranks), threads)
 
     learned, held = (Labelled(inputs(studies), references.labels(studies)) for studies in (train, val))

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable
-from timeit import timeit
+from timeit import repeat, timeit
 
 from tqdm import tqdm
 
@@ -27,14 +27,19 @@ def estimate(
     schedule: Schedule,
 ) -> str:
     """`data` is the sample, and `dataset` the whole."""
-    first, steps = timeit(begin, number=1), iter(batches)
+    cold, warm = repeat(lambda: [*data.train.images.in_order(16), *data.val.images.in_order(16)], number=1, repeat=2)
+    sampled = len(data.train.labels) + len(data.val.labels)
+    decoding = (
+        max(0, cold - warm) * (schedule.studies + len(dataset.splits["val"])) / sampled
+    )  # of images that are kept
+    first, steps = decoding + timeit(begin, number=1), iter(batches)
     step = statistics.mean([timeit(lambda: update(next(steps)), number=1) for _ in range(STEPS)][2:])
     validation = timeit(validate, number=1) * len(dataset.splits["val"]) / len(data.val.labels)
     validations = sum(map(schedule.is_regular, range(1, schedule.steps))) + 1 + ("earlier" in model.origin)
     if model.familiarity:  # it is fitted for each checkpoint that is kept
         fit = timeit(lambda: fit_familiarity(model, [data.train.images], data.val.images), number=1)
         images = sum(min(FAMILIAR_IMAGES, len(dataset.splits[split])) for split in ("train", "val"))
-        validation += fit * images / (len(data.train.labels) + len(data.val.labels))
+        validation += fit * images / sampled
     hours = (first + schedule.steps * step + validations * validation) / 3600
 
     weights = sum(tensor.nbytes for tensor in model.state_dict().values())

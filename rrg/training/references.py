@@ -109,7 +109,8 @@ class References:
         if unknown > TOO_MANY_UNKNOWN:
             log.warning("the model cannot write unknown words; an MLE stage learns those that reach --min-count")
         shares = zip(FINDINGS, self.labels(studies)[:, :, 0].mean(0), strict=True)
-        log.info("findings in training: %s", ", ".join(f"{name} {share:.1%}" for name, share in shares if share))
+        listed = ", ".join(f"{name} {share:.1%}" for name, share in shares if share)
+        log.info(f"findings in {len(studies):,} training reports: {listed}")
 
 
 def _for_head(text: str, named: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ import rrg
 import train
 from mpo import MPO
 from rrg.core.vocabulary import END
+from rrg.data import loader
 from rrg.data.datasets import load_dataset
 from rrg.data.loader import Loader, shuffled_batches
 from rrg.data.studies import Dataset, Study
@@ -303,6 +304,23 @@ def test_a_dry_run_gives_the_cost_and_stores_nothing(stage, trained, tmp_path, m
         r"updates +1,400 of 2 .*\nvalid.*\nhours .*\npeak memory .*\ndisk .*B\n", succeed(train, flags).stdout
     )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_dry_run_samples_the_whole_of_a_sorted_table(drawings, tmp_path):
+    image = next(drawings.rglob("*.png"))
+    reports = ["The lungs are clear."] * 300 + ["There is a pneumothorax."] * 300
+    rows = [f"{n},{image},{report},{'val' if n % 60 == 1 else 'train'}" for n, report in enumerate(reports)]
+    (tmp_path / "sorted.csv").write_text("\n".join(["id,image,report,split", *rows]))
+    flags = f"--stage mle --dataset synthetic --data {tmp_path}/sorted.csv --views 1 --image-size 32 --dry-run"
+    assert re.search(r"findings in 197 training reports: Pneumothorax (49|50)\.\d%", succeed(train, flags).stderr)
+
+
+def test_a_small_set_is_decoded_once(drawings, tmp_path, monkeypatch):
+    decoded, read_views = [], loader.read_views
+    monkeypatch.setattr(loader, "read_views", lambda files, *rest: decoded.append(files) or read_views(files, *rest))
+    flags = "--no-freeze-backbone --image-size 32 --epochs 3 --threads 1"
+    succeed(train, f"--stage mle --dataset synthetic --data {drawings} --run {tmp_path} {flags}")
+    assert len(decoded) == len(set(decoded)) > 20
 
 
 def test_a_stage_that_never_beats_its_start_keeps_it_and_says_so(trained, tmp_path):
