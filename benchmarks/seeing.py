@@ -38,6 +38,7 @@ NIH_LABELS = {
     "Pneumothorax": {"Pneumothorax"},
     "Pleural Effusion": {"Effusion"},
 }
+REFUSING = {"foreign-image", "polarity"}
 CHANGES = {
     "turned a quarter left": lambda image: image.rotate(90),
     "turned a quarter right": lambda image: image.rotate(-90),
@@ -105,8 +106,8 @@ def main(model: Path, pairs: Path, split: str, pictures: tuple[Path, ...]) -> No
 
     def tell(name: str, found: list[Report]) -> None:
         codes = [set(one.warning_codes) for one in found]
-        flagged = sum(bool(own & {"unfamiliar-image", "foreign-image"}) for own in codes)
-        print(f"{name}: {flagged} of {len(found)} flagged, {sum('foreign-image' in own for own in codes)} refused")
+        flagged = sum(bool(own & {"unfamiliar-image", *REFUSING}) for own in codes)
+        print(f"{name}: {flagged} of {len(found)} flagged, {sum(bool(own & REFUSING) for own in codes)} refused")
 
     tell("as they are", drafts)
     for name, change in CHANGES.items():

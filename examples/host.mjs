@@ -4,7 +4,7 @@ export const NOTICE = "Unverified draft for a radiologist, never a diagnosis. Re
 
 const OLDER = { far: 1.5, urgent: {} }; // for an export that lacks these fields
 const UNDECIDED = 1, POSSIBLE = 2; // among the `calls`
-const UNSOUND = ["colour", "few-pixels", "low-contrast", "foreign-image"]; // the warnings that refuse a study
+const UNSOUND = ["colour", "few-pixels", "low-contrast", "polarity", "foreign-image"]; // these refuse a study
 
 export class Model {
   /** `ort` is onnxruntime-node or onnxruntime-web, and `read(name)` gives the bytes of a file of the export. */
@@ -65,6 +65,9 @@ export class Model {
         `the image has only ${image.dims[1]} x ${image.dims[0]} pixels, far fewer than the model takes`,
       "low-contrast":
         level(0.99) - level(0.01) < 40 && "the image has hardly any contrast: it is nearly all black, white or grey",
+      polarity:
+        isNegative(pixels.data, pixels.dims[0]) &&
+        "the image looks like a negative, with a dark spine between bright lungs",
     });
     return { pixels: pixels.data, warnings };
   }
@@ -182,6 +185,15 @@ function upright(grey, width, height, orientation) {
     }
   }
   return [turned, transposed ? [width, height] : [height, width]];
+}
+
+/** Whether the middle quarter, from neck to abdomen, is clearly darker than the upper chest on both sides of it. */
+function isNegative(pixels, size) {
+  const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+  const start = (3 * size) >> 3, stop = (5 * size) >> 3, level = mean(pixels);
+  const inMiddle = (_, i) => i % size >= start && i % size < stop;
+  const beside = pixels.filter((value, i) => i < stop * size && !inMiddle(value, i));
+  return mean(beside) - mean(pixels.filter(inMiddle)) > Math.sqrt(mean([...pixels].map((x) => (x - level) ** 2))) / 4;
 }
 
 /** The first `length` words that the model knows, padded with 0. XXXX is a mark of de-identification, and no word. */

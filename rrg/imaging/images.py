@@ -300,7 +300,16 @@ def finish(image: Image.Image, preprocessing: Preprocessing) -> tuple[np.ndarray
     if spread(pixels) < MIN_CONTRAST:
         text = "the image has hardly any contrast: it is nearly all black, white or grey"
         flaws.append(Notice(text, "low-contrast"))
+    if is_negative(pixels):
+        flaws.append(Notice("the image looks like a negative, with a dark spine between bright lungs", "polarity"))
     return pixels, frame, flaws
+
+
+def is_negative(pixels: np.ndarray) -> bool:
+    """Whether the middle quarter, from neck to abdomen, is clearly darker than the upper chest on both sides of it."""
+    start, stop = 3 * len(pixels) // 8, 5 * len(pixels) // 8
+    beside = np.delete(pixels[:stop], slice(start, stop), axis=1)
+    return bool(beside.mean() - pixels[:, start:stop].mean() > pixels.std() / 4)
 
 
 def is_colourful(image: Image.Image) -> bool:

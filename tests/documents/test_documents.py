@@ -242,11 +242,11 @@ def test_a_change_under_the_same_uids_gets_one_new_draft(form, change, tmp_path)
         image.save_as(tmp_path / "in/a.dcm")
         paths += [
             Path([*one.values()][-1])
-            for one in records(succeed(infer, f"{tmp_path}/in --format {form} --out {tmp_path}/out"))
+            for one in records(succeed(infer, f"{tmp_path}/in --format {form} --out {tmp_path}/out --allow polarity"))
         ]
     old, new = paths
     assert predecessors(opened(new)) == {old.stem}
-    assert Reporter().document(view(1, **change), format=form, earlier=[opened(old)]).uid == new.stem
+    assert Reporter(allow="polarity").document(view(1, **change), format=form, earlier=[opened(old)]).uid == new.stem
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -44,7 +44,7 @@ def site(tmp_path_factory):
 
 
 def drafts(folder, model, pref):
-    reporter = Reporter(model, device="cpu", allow=["foreign-image", "low-contrast"])
+    reporter = Reporter(model, device="cpu", allow=["foreign-image", "low-contrast", "polarity"])
     return [result.reports[0] for result in reporter.batch([folder / f"{n}.png" for n in range(STUDIES)], [pref])]
 
 

@@ -194,7 +194,9 @@ def test_the_exports_beam_is_the_width_of_every_search(again, whole, tmp_path):
     folder, model, pixels = tmp_path / "model", whole[1], noise(6)
     wide = assert_same_reports(model, folder, 6, beam=5)
     assert read_description(folder).beam == 5
-    results = Reporter(folder, device="cpu", allow="low-contrast").batch(list(pixels[:, 0].numpy()), WEIGHTS.tolist())
+    results = Reporter(folder, device="cpu", allow=["low-contrast", "polarity"]).batch(
+        list(pixels[:, 0].numpy()), WEIGHTS.tolist()
+    )
     drafted = [report.tokens for result in results for report in result.reports]
     assert drafted == [one.ids for one in wide] != [one.ids for one in sum(model.generate(pixels, WEIGHTS, 3), [])]
 

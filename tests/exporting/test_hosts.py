@@ -25,7 +25,7 @@ import infer
 from rrg import Reporter
 from rrg.core.vocabulary import Vocabulary
 from rrg.documents.report import headlines, stated
-from rrg.imaging.images import read_image
+from rrg.imaging.images import is_negative, read_image
 from rrg.reading.text import readable
 from rrg.runtime import regions
 from rrg.runtime.exported import read_description, write_checksums
@@ -33,7 +33,7 @@ from rrg.runtime.exported import read_description, write_checksums
 pytestmark = pytest.mark.slow
 EXAMPLES = ROOT / "examples"
 EARLIER = ROOT / "tests/release/fixtures_3/exports"
-FLAWS = ["colour", "few-pixels", "low-contrast"]
+FLAWS = ["colour", "few-pixels", "low-contrast", "polarity"]
 ALLOW = [word for code in FLAWS for word in ("--allow", code)]
 CALLS = ("stated", "possible", "undecided", "urgent")
 
@@ -87,6 +87,7 @@ def pictures(tmp_path_factory):
     grey.resize((640, 531)).save(folder / "grey.jpg")
     grey.resize((20, 30)).convert("1").save(folder / "tiny.png")
     grey.point(lambda value: value // 8).save(folder / "dark.png")
+    grey.point(lambda value: 255 - value).save(folder / "negative.png")
     tinted.resize((90, 200)).save(folder / "colour.png")
     tinted.quantize(50).save(folder / "palette.png")
     Image.merge("LA", [grey, grey.point(lambda value: 255 - value // 2)]).save(folder / "translucent.png")
@@ -113,8 +114,8 @@ def pictures(tmp_path_factory):
     (folder / "cut.png").write_bytes((folder / "grey.png").read_bytes()[:300])
     (folder / "notes.txt").write_text("no image")
     (folder / "empty.png").touch()
-    for number, pixels in enumerate(noise(9)):
-        Image.fromarray(pixels[0].numpy()).save(folder / f"noise-{number}.png")
+    for number, pixels in enumerate(noise(9)[:, 0].numpy()):
+        Image.fromarray(~pixels if is_negative(pixels) else pixels).save(folder / f"noise-{number}.png")
     return folder
 
 
@@ -213,6 +214,7 @@ def test_node_takes_an_indication_only_for_a_model_that_reads_one(exported, pict
         ("colour.png", "1,0", "give --allow colour"),
         ("tiny.png", "1,0", "give --allow few-pixels"),
         ("dark.png", "1,0", "give --allow low-contrast"),
+        ("negative.png", "1,0", "give --allow polarity"),
     ],
 )
 def test_node_refuses_in_one_line(exported, pictures, file, pref, message):

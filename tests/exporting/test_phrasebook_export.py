@@ -71,7 +71,7 @@ def test_no_precision_touches_the_phrasebooks_nodes_or_tables(precisions):
 
 
 def drafts(folder):
-    results = Reporter(folder, device="cpu").batch(list(PIXELS[:, 0].numpy()), WEIGHTS.tolist())
+    results = Reporter(folder, device="cpu", allow="polarity").batch(list(PIXELS[:, 0].numpy()), WEIGHTS.tolist())
     return [report for result in results for report in result.reports]
 
 

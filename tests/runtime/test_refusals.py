@@ -2,6 +2,7 @@
 
 import ast
 import json
+import random
 import re
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from tiny import call, refusal, succeed
 
 import infer
 from rrg import Reporter, UserError
+from rrg.data import synthetic
 from rrg.runtime import exported
 from rrg.runtime.reporter import DOUBTFUL, HARMLESS, UNSOUND
 from rrg.runtime.runner import Runner
@@ -61,6 +63,17 @@ def test_a_doubtful_study_is_drafted_unless_strict(code, attributes):
         assert code in reporter(image).warning_codes
     with pytest.raises(UserError, match="strict"):
         Reporter(strict=True)(image)
+
+
+def test_a_negative_is_refused_whatever_its_header_says():
+    rng, reporter = random.Random(0), Reporter()
+    for _ in range(10):
+        chest = np.asarray(synthetic.draw(synthetic.choose_findings(rng), 96, rng))
+        assert "polarity" not in reporter(chest).warning_codes
+        assert "polarity" not in reporter(make_dicom(~chest, PhotometricInterpretation="MONOCHROME1")).warning_codes
+        for negative in (~chest, make_dicom(~chest), make_dicom(chest, PhotometricInterpretation="MONOCHROME1")):
+            with pytest.raises(UserError, match="looks like a negative.*polarity"):
+                reporter(negative)
 
 
 def test_an_unknown_code_is_refused():
