@@ -83,7 +83,8 @@ class Selection:
             self.folder.note(start=self.start)
         elif self.start and self.objectives:
             self._warn_of_collapse(self.start, validation.scores)
-        if validation.score <= self.best:
+        is_repeated = (step, validation.score) == (self.best_step, self.best)  # a kill came before its state was saved
+        if validation.score <= self.best and not is_repeated:
             return False
         if not self.schedule.is_regular(step) and self.best > -math.inf:
             with atomic(self.folder.earlier_best) as scratch:

@@ -31,10 +31,12 @@ def command(drawings, run, stage, steps=14):
 
 
 def trainer(arguments, updates):
-    """Train, announcing each update."""
+    """Train, announcing each update. One that is to be killed waits for that, however fast the machine."""
     update = train.Trainer.update
     train.Trainer.update = lambda *args, **kwargs: updates.send(1) or update(*args, **kwargs)
     train.main(arguments.split())
+    if "--save-every 0" in arguments:
+        signal.pause()
 
 
 def run_until(target, arguments, stop=None, after=0, delay=0.0):
@@ -91,6 +93,20 @@ def test_a_stage_that_is_stopped_twice_and_killed_ten_times_ends_as_an_unbroken_
     assert [entry for entry in logs[0] if entry["split"] == "val"] == [
         entry for entry in logs[1] if entry["split"] == "val"
     ]
+
+
+def test_a_stage_that_dies_between_its_best_checkpoint_and_its_state_ends_as_an_unbroken_one(
+    drawings, unbroken, tmp_path, monkeypatch
+):
+    arguments, save = f"{command(drawings, tmp_path, 'mle')} --save-every 0", train.save_state
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "save_state", lambda *given: 1 / 0 if given[3] == 10 else save(*given))
+        with pytest.raises(ZeroDivisionError):
+            train.main(arguments.split())
+    assert MPO.load(tmp_path / "mle/best.safetensors").origin["step"] == 10
+    assert "after step 9" in succeed(train, arguments).stderr
+    for name in ("mle/state.safetensors", "mle/best.safetensors"):
+        assert files.sha256(tmp_path / name) == files.sha256(unbroken / name)
 
 
 def folder_writer(path, started):
